@@ -1,0 +1,1 @@
+"""Arrays, dispatch, compiling, threads and CUDA launches. Nothing here knows any op."""

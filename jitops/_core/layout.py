@@ -1,0 +1,80 @@
+"""Memory layout and dtypes: what keeps the number of kernel signatures small."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jitops._core.devices import device_name, total_memory
+from jitops._core.kinds import Array, array_module, device_of
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A result would not fit in the device's memory."""
+
+
+class _Writable:
+    """Presents a read-only array as writable, to kernels that only read it."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+
+
+def dense(x: Array, dtype: Any = None) -> Array:
+    """`x` as a kernel input: C-contiguous, aligned and of `dtype`. It is copied only if need be.
+
+    Numba would compile a read-only array separately, so the result always claims to be writable.
+    Never write to it or return it.
+    """
+    if type(x) is not np.ndarray:
+        return x.astype(x.dtype if dtype is None else dtype, order="C", copy=False)
+    flags = x.flags
+    if dtype is None or x.dtype == dtype:
+        if flags.carray:
+            return x
+        if flags.c_contiguous and flags.aligned and x.size:
+            return np.asarray(_Writable(x))
+    return np.array(x, dtype=dtype, order="C")
+
+
+def float_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of a float result: the widest float among `dtypes`, or float64 if there is none."""
+    best = None
+    for dtype in dtypes:
+        if dtype.kind == "f" and (best is None or dtype.itemsize > best.itemsize):
+            best = dtype
+    return _FLOAT64 if best is None else best
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """`x`, an array or a Variable, in `dtype`; `x` itself if it already is."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def as_float(x: Array) -> Array:
+    """`x` if it holds floats, else a float64 copy."""
+    return x if x.dtype.kind == "f" else x.astype(_FLOAT64)
+
+
+def require_memory(what: str, shape: tuple[int, ...], dtype: Any, like: Array) -> None:
+    """Refuse an array that exceeds the whole memory of the device that `like` is on.
+
+    Linux would grant it, and kill the process once it is filled.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size > 1 << 28 and size > total_memory(device := device_of(like)):
+        raise TooLargeError(
+            f"{what} of shape {shape} would take {size / 2**30:,.1f} GiB, but "
+            f"{device_name(device)} has {total_memory(device) / 2**30:,.1f} GiB"
+        )
+
+
+def empty(like: Array, shape: tuple[int, ...], dtype: Any, what: str = "the result") -> Array:
+    """An uninitialised array on the device of `like`, for a result whose size the caller chose."""
+    require_memory(what, shape, dtype, like)
+    return array_module(like).empty(shape, dtype)
