@@ -1,0 +1,158 @@
+"""Gradient rules for NumPy's elementwise functions and matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops._core.kinds import Array, detach
+from jitops._core.layout import cast
+from jitops.autodiff.operators import implements
+from jitops.autodiff.primitive import Primitive, primitive
+from jitops.autodiff.shapes import unbroadcast
+
+
+def _fitted(rule: Callable[..., Array], position: int, g: Array, out: Array, *args: Any) -> Array:
+    return unbroadcast(rule(g, out, *args), args[position])
+
+
+def _define(function: Any, *rules: Callable[..., Array] | None) -> Primitive:
+    """A primitive whose `rules` give gradients of the result's shape and any float dtype."""
+    defined = primitive(function)
+    defined.defvjp(*(rule and functools.partial(_fitted, rule, i) for i, rule in enumerate(rules)))
+    return defined
+
+
+def _share(x: Array, other: Array, out: Array, g: Array) -> Array:
+    """The part of `g` that goes to `x` when `out` is one of the two; a tie splits it."""
+    mine, theirs = detach(x) == detach(out), detach(other) == detach(out)
+    return np.where(mine, np.where(theirs, g * 0.5, g), 0)
+
+
+def _power_base(g: Array, out: Array, x: Array, p: Array) -> Array:
+    if isinstance(p, int | float):
+        return g * p * x ** (p - 1 if p else 0)
+    return g * p * x ** np.where((p == 0) & (x == 0), 1, p - 1.0)  # 0 * 0**-1 would be NaN
+
+
+def _power_exponent(g: Array, out: Array, x: Array, p: Array) -> Array:
+    if isinstance(x, int | float):
+        return g * out * float(np.log(x or 1))
+    return g * out * np.log(np.where(x == 0, 1, cast(x, out.dtype)))
+
+
+def _absolute(g: Array, out: Array, x: Array) -> Array:
+    return g * np.sign(x)
+
+
+_UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
+    np.add: (lambda g, out, a, b: g, lambda g, out, a, b: g),
+    np.subtract: (lambda g, out, a, b: g, lambda g, out, a, b: -g),
+    np.multiply: (lambda g, out, a, b: g * b, lambda g, out, a, b: g * a),
+    np.divide: (lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b),
+    np.remainder: (lambda g, out, a, b: g, lambda g, out, a, b: -g * (a // b)),
+    np.power: (_power_base, _power_exponent),
+    np.maximum: (
+        lambda g, out, a, b: _share(a, b, out, g),
+        lambda g, out, a, b: _share(b, a, out, g),
+    ),
+    np.logaddexp: (
+        lambda g, out, a, b: g * np.exp(a - out),
+        lambda g, out, a, b: g * np.exp(b - out),
+    ),
+    np.hypot: (lambda g, out, a, b: g * a / out, lambda g, out, a, b: g * b / out),
+    np.arctan2: (
+        lambda g, out, y, x: g * x / (x * x + y * y),
+        lambda g, out, y, x: -g * y / (x * x + y * y),
+    ),
+    np.positive: (lambda g, out, x: g,),
+    np.negative: (lambda g, out, x: -g,),
+    np.absolute: (_absolute,),
+    np.fabs: (_absolute,),
+    np.reciprocal: (lambda g, out, x: -g * out * out,),
+    np.square: (lambda g, out, x: 2 * g * x,),
+    np.sqrt: (lambda g, out, x: g / (2 * out),),
+    np.exp: (lambda g, out, x: g * out,),
+    np.exp2: (lambda g, out, x: g * out * math.log(2),),
+    np.expm1: (lambda g, out, x: g * np.exp(x),),
+    np.log: (lambda g, out, x: g / x,),
+    np.log2: (lambda g, out, x: g / (x * math.log(2)),),
+    np.log10: (lambda g, out, x: g / (x * math.log(10)),),
+    np.log1p: (lambda g, out, x: g / (1 + x),),
+    np.sin: (lambda g, out, x: g * np.cos(x),),
+    np.cos: (lambda g, out, x: -g * np.sin(x),),
+    np.tan: (lambda g, out, x: g * (1 + out * out),),
+    np.arctan: (lambda g, out, x: g / (1 + x * x),),
+    np.sinh: (lambda g, out, x: g * np.cosh(x),),
+    np.cosh: (lambda g, out, x: g * np.sinh(x),),
+    np.tanh: (lambda g, out, x: g * (1 - out * out),),
+}
+_UFUNC_RULES[np.minimum] = _UFUNC_RULES[np.maximum]
+for _ufunc, _rules in _UFUNC_RULES.items():
+    implements(_ufunc)(_define(_ufunc, *_rules))
+
+_where = _define(
+    np.where,
+    None,
+    lambda g, out, c, a, b: np.where(c, g, 0),
+    lambda g, out, c, a, b: np.where(c, 0, g),
+)
+
+
+@implements(np.where)
+def where(condition: Array, *choices: Array) -> Array:
+    return _where(detach(condition), *choices)
+
+
+@implements(np.clip)
+def clip(
+    a: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None
+) -> Array:
+    """A value on a bound keeps its gradient, as in torch."""
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if low is not None:
+        a = where(a < low, low, a)
+    return a if high is None else where(a > high, high, a)
+
+
+def _as_matrices(g: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:
+    if b.ndim == 1:
+        g, b = g[..., None], b[:, None]
+    if a.ndim == 1:
+        g, a = g[..., None, :], a[None]
+    return g, a, b
+
+
+def _matmul_left(g: Array, out: Array, a: Array, b: Array) -> Array:
+    g, left, right = _as_matrices(g, a, b)
+    return unbroadcast(g @ right.swapaxes(-1, -2), left).reshape(a.shape)
+
+
+def _matmul_right(g: Array, out: Array, a: Array, b: Array) -> Array:
+    g, left, right = _as_matrices(g, a, b)
+    if right.ndim == 2:  # one product over the whole batch, with no temporary for each item
+        rows = math.prod(left.shape[:-1])
+        left, g = left.reshape(rows, left.shape[-1]), g.reshape(rows, g.shape[-1])
+    return unbroadcast(left.swapaxes(-1, -2) @ g, right).reshape(b.shape)
+
+
+matmul = implements(np.matmul)(primitive(np.matmul))
+matmul.defvjp(_matmul_left, _matmul_right)
+
+
+@implements(np.dot)
+def dot(a: Array, b: Array) -> Array:
+    if np.ndim(a) == 0 or np.ndim(b) == 0:
+        return np.multiply(a, b)
+    if np.ndim(b) > 2:
+        raise TypeError(f"numpy.dot has no gradient rule for b of {b.ndim} dimensions: use matmul")
+    return matmul(a, b)
+
+
+@implements(np.outer)
+def outer(a: Array, b: Array) -> Array:
+    return np.ravel(a)[:, None] * np.ravel(b)

@@ -1,0 +1,203 @@
+"""Primitives: functions that the tape records as one step."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from jitops._core.boundary import Boundary, Role
+from jitops._core.dispatch import Variants, eagerly
+from jitops._core.kinds import Traced, is_cupy
+from jitops.autodiff.tape import Node, is_float
+from jitops.autodiff.variable import Variable, recording, traced
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_ARRAYS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
+
+
+def _user_site() -> tuple[CodeType, int] | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code, frame.f_lineno)
+
+
+class Primitive(Variants):
+    """A function of arrays with its CUDA variant and its gradient rules. See `primitive`."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__dict__.setdefault("__name__", repr(function))
+        super().__init__(function)
+        self._rules: Sequence[Callable[..., Any] | None] | None = None
+        self._joint_rule: Callable[..., Any] | None = None
+
+    def defvjp(self, *rules: Callable[..., Any] | None) -> None:
+        """Give one gradient rule for each positional argument, or None for one that gets none.
+
+        ``rule(g, out, *args, **options)`` returns the gradient of its argument, with that
+        argument's shape, dtype and device. `g` is the gradient of `out`; both are tuples if the
+        function returns one. Rules written with jitops ops and NumPy functions can themselves be
+        differentiated.
+        """
+        for position, rule in enumerate(rules):
+            if rule is not None and not callable(rule):
+                raise TypeError(f"rules[{position}] must be a function or None, got {rule!r}")
+        self._rules, self._joint_rule = rules, None
+
+    def defvjp_joint(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give one rule for all arguments, where their gradients share work.
+
+        ``rule(needed, g, out, *args, **options)`` returns a sequence with an entry for each
+        argument. `needed` holds a bool for each; where it is False the entry is ignored.
+        """
+        self._rules, self._joint_rule = None, rule
+        return rule
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        for arg in args:
+            if type(arg) is not np.ndarray and type(arg) not in _NOT_ARRAYS:
+                return self._record(args, options)
+        return self.cpu(*args, **options)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+
+    def _record(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        arrays: list[Any] = []
+        parents: list[Any] = []
+        on_host, on_gpu, wanted = False, None, False
+        for arg in args:
+            if isinstance(arg, Variable):
+                array, parent = arg.array, arg._source
+                wanted = wanted or parent is not None
+            else:
+                array, parent = arg, None
+            if type(array) is np.ndarray:
+                on_host = True
+            elif type(array) not in _NOT_ARRAYS:
+                if is_cupy(array) and (on_gpu is None or array.device == on_gpu):
+                    on_gpu = array.device
+                else:
+                    return eagerly(self._cross, args, options)
+            arrays.append(array)
+            parents.append(parent)
+        for name, value in options.items():
+            if isinstance(value, Traced):
+                raise TypeError(f"{self.__name__} must get a Variable by position, got {name}=")
+        if on_gpu is None:
+            out = self.cpu(*arrays, **options)
+        elif on_host:
+            return self._cross(args, options)  # raises, naming the two
+        else:
+            with on_gpu:
+                out = self.cuda(*arrays, **options)
+        if not wanted or not recording.get():
+            return out
+        node = Node(self, arrays, options, out, parents, _user_site())
+        if type(out) is np.ndarray and out.dtype.kind == "f":
+            return traced(out, (node, 0))
+        several = isinstance(out, tuple)
+        results = tuple(map(self._result, out if several else (out,)))
+        node.out = results if several else results[0]
+        outputs = tuple(traced(x, (node, i)) if is_float(x) else x for i, x in enumerate(results))
+        return outputs if several else outputs[0]
+
+    def _result(self, x: Any) -> Any:
+        if isinstance(x, float | np.generic):
+            return np.asarray(x)
+        if x is None or isinstance(x, np.ndarray | int) or is_cupy(x):
+            return x
+        raise TypeError(
+            f"{self.__name__} must return a NumPy or CuPy array or a tuple of them, "
+            f"got {type(x).__name__}"
+        )
+
+    def _cross(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Convert lists and other libraries' arrays, call, and convert back."""
+        named = [(self.argument(position), arg) for position, arg in enumerate(args)]
+        with Boundary(named) as boundary:
+            arrays = []
+            for name, arg in named:
+                if isinstance(arg, Variable) and not (
+                    type(arg.array) is np.ndarray or is_cupy(arg.array)
+                ):
+                    raise TypeError(
+                        f"{name} must hold a NumPy or CuPy array, got {type(arg.array).__name__}"
+                    )
+                passive = type(arg) in _NOT_ARRAYS
+                arrays.append(arg if passive else boundary.take(name, arg, Role.KEEP_HALF))
+            return boundary.give(self(*arrays, **options), named[0][0])
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        try:
+            parameters = inspect.signature(self.cpu).parameters.values()
+        except ValueError:
+            return []
+        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+    def argument(self, position: int) -> str:
+        """How error messages call a positional argument."""
+        known = position < len(self._parameters)
+        return f"argument {position}" + (f" ({self._parameters[position]})" if known else "")
+
+    def pull_back(
+        self, node: Node, needed: list[bool], g: Any, out: Any, args: Sequence[Any]
+    ) -> list[tuple[int, Any]]:
+        """``(position, gradient)`` for each needed argument that has one."""
+        if self._joint_rule is not None:
+            gradients = self._joint_rule(tuple(needed), g, out, *args, **node.options)
+            return [(i, gradients[i]) for i, need in enumerate(needed) if need]
+        found = []
+        for position, need in enumerate(needed):
+            if not need:
+                continue
+            if self._rules is None or position >= len(self._rules):
+                raise TypeError(
+                    f"{self.__name__} has no gradient rule for {self.argument(position)}: give it "
+                    f"one with .defvjp, or use jitops.stop_gradient{node.where()}"
+                )
+            if (rule := self._rules[position]) is not None:
+                found.append((position, rule(g, out, *args, **node.options)))
+        return found
+
+
+def primitive(function: Callable[..., Any]) -> Primitive:
+    """Make a function of arrays an op that can be given a gradient and a CUDA variant.
+
+    The function takes its arrays by position and its options by keyword, changes none of them, and
+    returns an array or a tuple of arrays. It only ever sees NumPy or CuPy arrays; callers may pass
+    any supported kind, and torch tensors get a ``grad_fn`` made from the rules.
+
+    Parameters
+    ----------
+    function : callable
+        Used on both devices, unless ``defcuda`` gives another for CUDA.
+
+    Returns
+    -------
+    Primitive
+        Callable like `function`, with the methods ``defvjp``, ``defvjp_joint`` and ``defcuda``.
+
+    Examples
+    --------
+    >>> @jo.primitive
+    ... def cube(x):
+    ...     return x**3
+    >>> cube.defvjp(lambda g, out, x: 3 * g * x**2)
+    >>> jo.grad(jo.grad(cube))(2.0)
+    array(12.)
+    """
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {function!r}")
+    return Primitive(function)

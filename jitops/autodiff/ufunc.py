@@ -1,0 +1,291 @@
+"""`elementwise`: a user's scalar function as a broadcasting, differentiable op."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.registry import cpu_target
+
+from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
+from jitops._core.checks import common_shape
+from jitops._core.compile import kernel, rule
+from jitops._core.dispatch import eagerly, to_device
+from jitops._core.fingerprint import globals_read
+from jitops._core.kinds import Array, Traced, kind_of
+from jitops._core.layout import cast, float_dtype
+from jitops._core.loops import map_rule
+from jitops.autodiff.primitive import primitive
+from jitops.autodiff.shapes import unbroadcast
+from jitops.autodiff.transforms import vjp
+from jitops.autodiff.variable import plain
+
+_COST = 8  # a guess at a user's function, in simple operations; it only decides about threads
+_COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
+
+
+def _rebuilt(function: Any, replace: Callable[[Any], Any], **extra: Any) -> FunctionType:
+    """A copy of `function` with ``replace(value)`` for each global and closed-over value."""
+    namespace = {name: replace(value) for name, value in globals_read(function).items()}
+    cells = tuple(CellType(replace(cell.cell_contents)) for cell in function.__closure__ or ())
+    namespace = {"__name__": function.__module__, **extra, **namespace}
+    return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
+
+
+def _numba_knows(function: FunctionType) -> bool:
+    cpu_target.target_context.refresh()
+    try:
+        cpu_target.typing_context.resolve_value_type(function)
+    except ValueError:
+        return False
+    return True
+
+
+def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
+    """`function` as a rule, with its arrays copied and the Python functions it calls as rules."""
+
+    def freeze(value: Any) -> Any:
+        if isinstance(value, Elementwise):
+            value = value.function
+        if isinstance(value, FunctionType):
+            known = value in (function, *callers) or _numba_knows(value)
+            return value if known else _frozen(value, (function, *callers))
+        if kind_of(value) is None:
+            return value
+        if isinstance(value, Traced):
+            raise TypeError(
+                f"{function.__name__} must take a Variable as an argument, not close over it"
+            )
+        return np.array(to_device(plain("a closed-over array", value), "cpu"), order="C")
+
+    return function if hasattr(function, "jitops_rule") else rule(_rebuilt(function, freeze))
+
+
+def _on_arrays(function: Any) -> Any:
+    """`function` with NumPy in place of ``math``, so that it can be run on Variables."""
+    renamed = {"atan": "arctan", "atan2": "arctan2", "pow": "power"}
+    twins = {
+        name: getattr(np, renamed.get(name, name), value) for name, value in vars(math).items()
+    }
+
+    def replace(value: Any) -> Any:
+        if value is math:
+            return SimpleNamespace(**twins)
+        if getattr(value, "__module__", None) == "math":
+            return twins[value.__name__]
+        return _on_arrays(value) if type(value) is FunctionType and value is not function else value
+
+    return _rebuilt(function, replace, max=np.maximum, min=np.minimum)
+
+
+def _reason(error: Exception) -> str:
+    """The one line of a Numba error that says what is wrong."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    noise = (
+        "Failed in",
+        "During:",
+        "File ",
+        "Rejected",
+        "- Of which",
+        "With argument",
+        "raised from",
+    )
+    start = max((i for i, line in enumerate(lines) if "Failed in" in line), default=0)
+    useful = [line for line in lines[start:] if line and not line.startswith(noise)]
+    call = [line.removeprefix(">>> ") for line in useful if line.startswith(">>> ")][:1]
+    return " ".join(useful[:1] + call)
+
+
+class Elementwise:
+    """A broadcasting op made from a scalar function. See `elementwise`."""
+
+    __name__: str
+
+    def __init__(self, function: Any, derivative: Any = None) -> None:
+        self.function = function = getattr(function, "py_func", function)
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"function must be a Python function, got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._signature = inspect.signature(function)
+        self._names = list(self._signature.parameters)
+        if not self._names or function.__code__.co_argcount != len(self._names):
+            raise TypeError(
+                "function must take one or more plain positional parameters, "
+                f"got {function.__name__}{self._signature}"
+            )
+        self._dtypes: dict[tuple[Any, ...], tuple[np.dtype[Any], bool]] = {}
+        self._primitive = primitive(functools.wraps(function)(lambda *args: self._compute(*args)))
+        if derivative is not None:
+            self._primitive.defvjp(
+                *map(self._chain_rule, range(len(self._names)), self._partials(derivative))
+            )
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+
+    def _partials(self, derivative: Any) -> list[Any]:
+        count = len(self._names)
+        if not isinstance(derivative, list | tuple):
+            if count > 1 and isinstance(derivative, FunctionType):
+                return [_Slope(derivative, self._names, component=k) for k in range(count)]
+            derivative = [derivative]
+        if len(derivative) != count:
+            raise ValueError(
+                f"derivative must hold a function or None for each of the {count} parameters of "
+                f"{self.__name__}, got {len(derivative)}"
+            )
+        return [
+            d if d is None or isinstance(d, Elementwise) else _Slope(d, self._names)
+            for d in derivative
+        ]
+
+    @staticmethod
+    def _chain_rule(position: int, slope: Any) -> Any:
+        return slope and (lambda g, out, *args: unbroadcast(g * slope(*args), args[position]))
+
+    @functools.cached_property
+    def _rule(self) -> Any:
+        return _frozen(self.function)
+
+    def _returned_type(self, dtypes: Sequence[np.dtype[Any]]) -> Any:
+        function = self._rule
+        probe = kernel(lambda arguments: function(*arguments)).dispatcher
+        signature = (numba.types.Tuple([numba.from_dtype(dtype) for dtype in dtypes]),)
+        probe.compile(signature)
+        return probe.overloads[signature].signature.return_type
+
+    def _infer(
+        self, dtypes: tuple[np.dtype[Any], ...], real: np.dtype[Any]
+    ) -> tuple[np.dtype[Any], bool]:
+        """The result's dtype, and whether integers should become floats first, not to overflow."""
+        described = f"{self.__name__}({', '.join(map(str, dtypes))})"
+        try:
+            returned = self._returned_type(dtypes)
+        except _COMPILE_ERRORS as error:
+            raise TypeError(f"Numba cannot compile {described}: {_reason(error)}") from None
+        if isinstance(returned, numba.types.Boolean | numba.types.Integer):
+            return np.dtype(str(numba.types.unliteral(returned))), False
+        if not isinstance(returned, numba.types.Float):
+            raise TypeError(f"{described} must return one real number, got {returned}")
+        try:
+            self._returned_type([real if dtype.kind in "iu" else dtype for dtype in dtypes])
+        except _COMPILE_ERRORS:  # the integers are indices or bits
+            return real, False
+        return real, True
+
+    def _compute(self, *args: Any) -> Array:
+        arrays = {name: x for name, x in zip(self._names, args, strict=True) if hasattr(x, "shape")}
+        shape = common_shape(**{name: x.shape for name, x in arrays.items()})
+        real = float_dtype(*[x.dtype for x in arrays.values()])
+        operands = [real.type(x) if type(x) is float else x for x in args]
+        dtypes = tuple([x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in operands])
+        if (dtypes, real) not in self._dtypes:
+            self._dtypes[dtypes, real] = self._infer(dtypes, real)
+        dtype, as_floats = self._dtypes[dtypes, real]
+        if as_floats:
+            operands = [
+                x
+                if kind.kind not in "iu"
+                else cast(x, real)
+                if hasattr(x, "shape")
+                else real.type(x)
+                for x, kind in zip(operands, dtypes, strict=True)
+            ]
+        return map_rule(self._rule, shape, dtype, *operands, cost=_COST)
+
+    def _cross(self, args: tuple[Any, ...]) -> Array:
+        named = list(zip(self._names, args, strict=True))
+        with Boundary(named) as boundary:
+            for name, x in named:
+                if x is None:
+                    raise TypeError(f"{name} must be an array or a number, got None")
+            operands = [boundary.take(name, x, Role.NUMBER) for name, x in named]
+            floats = [
+                n
+                for n, x in zip(self._names, operands, strict=True)
+                if hasattr(x, "dtype") and x.dtype.kind == "f"
+            ]
+            all_half = floats and all(name in boundary.halves for name in floats)
+            return boundary.give(self._primitive(*operands), floats[0] if all_half else None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        if kwargs or len(args) != len(self._names):
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args = bound.args
+        for x in args:
+            if not (x.dtype in PLAIN_DTYPES if type(x) is np.ndarray else type(x) in (int, float)):
+                return eagerly(self._cross, args)
+        return self._compute(*args)
+
+
+class _Slope(Elementwise):
+    """A derivative given as a plain function. Its own derivative comes from tracing its Python."""
+
+    def __init__(self, function: Any, names: list[str], component: int | None = None) -> None:
+        super().__init__(function)
+        if len(self._names) != len(names):
+            raise TypeError(
+                f"derivative must take the parameters ({', '.join(names)}), got {self._signature}"
+            )
+        self._component = component
+        self._primitive.defvjp_joint(self._traced_rule)
+
+    @functools.cached_property
+    def _rule(self) -> Any:
+        whole, component = _frozen(self.function), self._component
+        return whole if component is None else rule(lambda *args: whole(*args)[component])
+
+    def _traced_rule(self, needed: Any, g: Array, out: Array, *args: Any) -> list[Array]:
+        def slope(*arrays: Any) -> Array:
+            value = _on_arrays(self.function)(*arrays)
+            return (value if self._component is None else value[self._component]) + np.zeros_like(
+                out
+            )
+
+        try:
+            return list(vjp(slope, *args)[1](g))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"the derivative {self.__name__} cannot be differentiated again ({error}): make it "
+                "a jitops.elementwise op with a derivative of its own"
+            ) from None
+
+
+def elementwise(function: Callable[..., Any] | None = None, /, *, derivative: Any = None) -> Any:
+    """Turn a scalar Python function into a broadcasting op for both devices.
+
+    It is compiled by Numba for each dtype. Arrays that it closes over are constants, copied at its
+    first call. It may call ``math``, `jitops.rules`, ``@njit`` functions, other elementwise ops
+    and plain functions. A float result has the widest float dtype among the arrays given.
+
+    Parameters
+    ----------
+    function : callable
+        Takes numbers by position and returns one.
+    derivative : callable or sequence of callable, optional
+        Makes the op differentiable. With several parameters: one function (or None) for each, or
+        one that returns a tuple. Each takes the parameters of `function`. For higher orders it
+        must be free of branches, or be an elementwise op with a derivative itself.
+
+    Examples
+    --------
+    >>> import math
+    >>> @jo.elementwise(derivative=lambda x: 1 / (1 + math.exp(-x)))
+    ... def softplus(x):
+    ...     return max(x, 0) + math.log1p(math.exp(-abs(x)))
+    >>> softplus(np.array([0, 100], np.float32)).round(3)
+    array([  0.693, 100.   ], dtype=float32)
+    >>> jo.grad(softplus)(0.0)
+    array(0.5)
+    """
+    if function is None:
+        return functools.partial(elementwise, derivative=derivative)
+    return Elementwise(function, derivative)
