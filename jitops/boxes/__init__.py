@@ -1,0 +1,3 @@
+"""Boxes."""
+
+__all__: list[str] = []

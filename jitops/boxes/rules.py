@@ -1,0 +1,3 @@
+"""Scalar rules for boxes."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Drop-in adapters with the names, defaults and conventions of other libraries."""

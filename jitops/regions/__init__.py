@@ -1,0 +1,3 @@
+"""Regions."""
+
+__all__: list[str] = []

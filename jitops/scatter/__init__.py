@@ -1,0 +1,3 @@
+"""Scatter and segments."""
+
+__all__: list[str] = []

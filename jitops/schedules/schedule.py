@@ -1,0 +1,89 @@
+"""What the schedule functions return."""
+
+from __future__ import annotations
+
+import abc
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitops._core.boundary import Role
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array
+from jitops._core.layout import cast, float_dtype
+from jitops._core.loops import map_rule
+
+_COST = 20  # a power or a cosine, in simple operations
+
+
+class Schedule(abc.ABC):
+    """A value for every step. Schedules are immutable, hashable and picklable."""
+
+    def __call__(self, step: Any) -> Any:
+        """Return a float for a number, or an array on the device of an array of steps.
+
+        Integer arrays give float64. A negative step counts as 0. It never waits for the GPU.
+        """
+        if type(step) is int:
+            return self._at(step)
+        if isinstance(step, numbers.Real) and not isinstance(step, bool):
+            return self._at(int(step) if isinstance(step, numbers.Integral) else float(step))
+        return _evaluate(step, self)
+
+    @abc.abstractmethod
+    def _at(self, step: float) -> float: ...
+
+    @abc.abstractmethod
+    def _over(self, steps: Array) -> Array:
+        """float64 values for int64 or float64 `steps`."""
+
+
+@op(step=Role.CONSTANT)
+def _evaluate(step: Array, schedule: Schedule) -> Array:
+    if step.dtype.kind == "b":
+        raise TypeError("step must hold integers or floats, got dtype bool")
+    if step.dtype == np.uint64:
+        step = np.minimum(step, 2**63 - 1)[...]
+    wide = cast(step, np.float64 if step.dtype.kind == "f" else np.int64)
+    return cast(schedule._over(wide), float_dtype(step.dtype))
+
+
+@dataclass(frozen=True)
+class Formula(Schedule):
+    """A rule from `jitops.rules` and its arguments after the step."""
+
+    rule: Callable[..., float]
+    arguments: tuple[Any, ...]
+
+    def _at(self, step: float) -> float:
+        try:
+            return self.rule(step, *self.arguments)
+        except OverflowError:  # Python raises where a kernel gives infinity
+            return float(self._over(np.array(float(step))))
+
+    def _over(self, steps: Array) -> Array:
+        return map_rule(self.rule, steps.shape, np.float64, steps, *self.arguments, cost=_COST)
+
+    def __repr__(self) -> str:
+        code = self.rule.__code__
+        named = zip(code.co_varnames[1 : code.co_argcount], self.arguments, strict=True)
+        return f"{self.rule.__name__}({', '.join(f'{name}={value}' for name, value in named)})"
+
+
+@dataclass(frozen=True)
+class Joined(Schedule):
+    """`first` until `boundary`, then `rest`, counted from there."""
+
+    first: Schedule
+    boundary: int
+    rest: Schedule
+
+    def _at(self, step: float) -> float:
+        return self.first._at(step) if step < self.boundary else self.rest._at(step - self.boundary)
+
+    def _over(self, steps: Array) -> Array:
+        later = self.rest._over((np.maximum(steps, self.boundary) - self.boundary)[...])
+        return np.where(steps < self.boundary, self.first._over(steps), later)

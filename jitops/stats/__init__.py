@@ -1,0 +1,3 @@
+"""Moments and normalization."""
+
+__all__: list[str] = []
