@@ -103,6 +103,19 @@ def require_integers(name: str, x: Any) -> None:
         raise TypeError(f"{name} must hold integers, got dtype {x.dtype}")
 
 
+def require_last_axis(name: str, x: Any, minimum: int = 0) -> None:
+    """Refuse an array with no last axis, or one shorter than `minimum`."""
+    if x.ndim == 0 or x.shape[-1] < minimum:
+        length = f" of length at least {minimum}" if minimum else ""
+        raise ValueError(f"{name} must have a last axis{length}, got shape {x.shape}")
+
+
+def require_shape(name: str, x: Any, shape: tuple[int, ...], source: str) -> None:
+    """Refuse an array that lacks the `shape` of `source`."""
+    if x.shape != shape:
+        raise ValueError(f"{name} must have the shape of {source}, {shape}, got {x.shape}")
+
+
 def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
     """Refuse a `shape` that does not broadcast to `target`."""
     if shape != target and (

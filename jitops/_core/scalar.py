@@ -44,6 +44,38 @@ atan = _compiled_as(np.arctan, math.atan)
 tanh = _compiled_as(np.tanh, math.tanh)
 
 
+@rule
+def like(x: Any, value: Any) -> Any:
+    """`value` in the float type of `x`. With `select`, it lets a rule also run on whole arrays."""
+    return type(x)(value) if isinstance(x, np.floating) else value
+
+
+@rule
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """``a if condition else b``, for numbers in a kernel and for arrays and Variables outside."""
+    if isinstance(condition, bool | np.bool_) and np.isscalar(a) and np.isscalar(b):
+        return a if condition else b
+    return np.where(condition, a, b)
+
+
+def _compiled_like(x: Any, value: Any) -> Any:
+    return (
+        (lambda x, value: f32(value)) if x == types.float32 else lambda x, value: np.float64(value)
+    )
+
+
+for _target in ("cpu", "cuda"):
+    variant(like, _target)(_compiled_like)
+    variant(select, _target)(lambda *_: lambda condition, a, b: a if condition else b)
+
+
+@rule
+def sigmoid(x: Any) -> Any:
+    """``1 / (1 + exp(-x))``, which overflows nowhere. It also runs on arrays and Variables."""
+    small, one = exp(select(x >= 0, -x, x)), like(x, 1)
+    return select(x >= 0, one, small) / (one + small)
+
+
 @intrinsic
 def _float_to_bits(context: Any, x: Any) -> Any:
     return types.int32(types.float32), lambda c, b, s, a: b.bitcast(a[0], ir.IntType(32))
