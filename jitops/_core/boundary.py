@@ -11,7 +11,7 @@ import numpy as np
 
 from jitops._core import devices, tree
 from jitops._core.devices import CPU, device_name
-from jitops._core.kinds import NUMPY, TRACED, Array, Kind, Traced, detach, kind_of
+from jitops._core.kinds import NUMPY, TRACED, Array, Kind, Traced, as_array, detach, kind_of
 
 PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that kernels are compiled for."""
@@ -194,8 +194,7 @@ class Boundary:
         for raw, value, _ in self._written:
             if leaf is raw:
                 return value
-        if isinstance(leaf, np.generic):
-            leaf = np.asarray(leaf)
+        leaf = as_array(leaf)
         kind = kind_of(leaf)
         if kind is None or kind.foreign or isinstance(leaf, Traced):
             return leaf

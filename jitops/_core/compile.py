@@ -75,31 +75,38 @@ def _math_options(fastmath: frozenset[str]) -> dict[str, Any]:
 @overload
 def rule(function: F, /) -> F: ...
 @overload
-def rule(*, fastmath: frozenset[str] = ..., inline: bool = ...) -> Callable[[F], F]: ...
 def rule(
-    function: Any = None, /, *, fastmath: frozenset[str] = frozenset(), inline: bool = True
+    *, fastmath: frozenset[str] = ..., inline: bool = ..., boundscheck: bool = ...
+) -> Callable[[F], F]: ...
+def rule(
+    function: Any = None,
+    /,
+    *,
+    fastmath: frozenset[str] = frozenset(),
+    inline: bool = True,
+    boundscheck: bool = False,
 ) -> Any:
     """Make a plain function callable from CPU kernels, CUDA kernels and users' own kernels.
 
-    It stays an ordinary Python function too. `fastmath` applies to the CPU alone.
+    It stays an ordinary Python function too. `fastmath` and `boundscheck` apply to the CPU alone.
     """
     if function is None:
-        return functools.partial(rule, fastmath=fastmath, inline=inline)
+        return functools.partial(rule, fastmath=fastmath, inline=inline, boundscheck=boundscheck)
     variants: dict[str, Callable[..., Any]] = {}
-    function.jitops_rule = (fastmath, inline, variants)
+    function.jitops_rule = (fastmath, inline, variants, boundscheck)
 
-    def implement(*types: Any, **named: Any) -> FunctionType:
+    def implement(*types: Any, **named: Any) -> Any:
         choose = variants.get(current_target())
         chosen = choose(*types, **named) if choose else None
-        return bind(chosen or function, fastmath, inline).function
+        return bind(chosen or function, fastmath, inline, boundscheck).function
 
-    def register(target: str, flags: frozenset[str]) -> None:
-        options = {**_math_options(flags), "forceinline": inline}
+    def register(target: str, flags: frozenset[str], **extra: bool) -> None:
+        options = {**_math_options(flags), "forceinline": inline, **extra}
         extending.overload(function, jit_options=options, strict=False, target=target)(implement)
 
     register("generic", frozenset())
-    if fastmath:  # on CUDA any `fastmath` value would switch on approximate division
-        register("cpu", fastmath)
+    if fastmath or boundscheck:  # on CUDA any `fastmath` would switch on approximate division
+        register("cpu", fastmath, **({"boundscheck": True} if boundscheck else {}))
     return function
 
 

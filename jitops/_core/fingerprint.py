@@ -119,7 +119,7 @@ class _Walk:
             self.put(type(value))
         elif isinstance(value, _Intrinsic):
             self.function(value._defn)
-        elif isinstance(value, Dispatcher) and value._can_compile:
+        elif isinstance(value, Dispatcher) and vars(value)["_can_compile"]:
             self.value((value.targetoptions, value.locals), attributes)
             self.function(value.py_func)
         elif isinstance(value, np.dtype | numba.types.Type):

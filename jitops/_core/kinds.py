@@ -248,3 +248,8 @@ def detach(x: Array) -> Array:
 
 def is_cupy(x: object) -> bool:
     return _BY_TYPE.get(type(x)) is CUPY or (_is(x, "cupy", "ndarray") and kind_of(x) is CUPY)
+
+
+def as_array(x: Any) -> Array:
+    """`x`, or a 0-d array in place of the scalar that NumPy's arithmetic makes of one."""
+    return np.asarray(x) if isinstance(x, np.generic) else x

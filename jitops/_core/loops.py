@@ -66,7 +66,8 @@ def _merge_axes(
 
 
 def _plan(shape: tuple[int, ...], operands: Sequence[Any]) -> _Plan:
-    flat, shapes = [], []
+    flat: list[Any] = []
+    shapes: list[tuple[int, ...] | None] = []
     for x in operands:
         if kind_of(x) is None:
             flat.append(x)
@@ -92,7 +93,7 @@ def _transposed(operands: Sequence[Any], ndim: int) -> list[Any]:
 
 
 @rule
-def _offset(position: int, shape: Any, steps: Any, operand: int) -> int:
+def _offset(position: Any, shape: Any, steps: Any, operand: int) -> int:
     """Where an operand keeps the element for a flat `position` of the result."""
     first, offset = operand * len(shape), 0
     for axis in range(len(shape) - 1, 0, -1):

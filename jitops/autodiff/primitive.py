@@ -70,7 +70,7 @@ class Primitive(Variants):
         return self.cpu(*args, **options)
 
     def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+        return self.__qualname__  # type: ignore[attr-defined]
 
     def _record(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         arrays: list[Any] = []
@@ -113,6 +113,10 @@ class Primitive(Variants):
         return outputs if several else outputs[0]
 
     def _result(self, x: Any) -> Any:
+        if np.iscomplexobj(x):
+            raise TypeError(
+                f"{self.__name__} must give real results on Variables, got complex ones"
+            )
         if isinstance(x, float | np.generic):
             return np.asarray(x)
         if x is None or isinstance(x, np.ndarray | int) or is_cupy(x):

@@ -41,7 +41,8 @@ def _mean_rule(g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdim
     return _sum_rule(share, out, x, axis=axis, keepdims=keepdims)
 
 
-_sum, _mean, _max, _min, _cumsum = map(primitive, (np.sum, np.mean, np.max, np.min, np.cumsum))
+_sum, _mean, _cumsum = primitive(np.sum), primitive(np.mean), primitive(np.cumsum)
+_max, _min = primitive(np.max), primitive(np.min)
 _sum.defvjp(_sum_rule)
 _mean.defvjp(_mean_rule)
 _max.defvjp(_extremum_rule)

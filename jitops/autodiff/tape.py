@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jitops._core.devices import device_name
-from jitops._core.kinds import Array, Traced, detach, device_of, kind_of
+from jitops._core.kinds import Array, Traced, as_array, detach, device_of, kind_of
 
 _numbers = itertools.count()
 
@@ -126,12 +126,7 @@ def backpropagate(
                 deliver(node.parents[position], gradient)  # type: ignore[arg-type]
         if release:
             node.args = node.out = node.options = None  # type: ignore[assignment]
-    return {node: _as_array(slots[0]) for node, slots in pending.items() if 0 in slots}
-
-
-def _as_array(x: Any) -> Array:
-    """NumPy's arithmetic on 0-d arrays gives scalars."""
-    return np.asarray(x) if isinstance(x, np.generic) else x
+    return {node: as_array(slots[0]) for node, slots in pending.items() if 0 in slots}
 
 
 def is_float(x: Any) -> bool:
@@ -147,13 +142,13 @@ def _apply_rule(
         args = [trace(x, p) if p else x for x, p in zip(args, node.parents, strict=True)]
     if type(out) is tuple:
         g: Any = tuple(
-            _as_array(slots[i]) if i in slots else np.zeros_like(x) if is_float(x) else None
+            as_array(slots[i]) if i in slots else np.zeros_like(x) if is_float(x) else None
             for i, x in enumerate(out)
         )
         if trace:
             out = tuple(trace(x, (node, i)) if is_float(x) else x for i, x in enumerate(out))
     else:
-        g = _as_array(slots[0])
+        g = as_array(slots[0])
         if trace:
             out = trace(out, (node, 0))
     return [
@@ -171,8 +166,8 @@ def _describe(x: Any) -> str:
 
 def _checked(node: Node, position: int, gradient: Any) -> Array:
     """Refuse a gradient that is not like its argument."""
-    gradient = _as_array(gradient)
-    x, plain = _as_array(node.args[position]), detach(gradient)
+    gradient = as_array(gradient)
+    x, plain = as_array(node.args[position]), detach(gradient)
     problem: tuple[type[Exception], str, str]
     if kind_of(plain) is not kind_of(x) or device_of(plain) != device_of(x):
         problem = TypeError, _describe(x), _describe(plain)

@@ -89,7 +89,7 @@ def _function() -> Any:
     torch = sys.modules["torch"]
     graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
-    class Jitops(torch.autograd.Function):  # type: ignore[name-defined, misc]
+    class Jitops(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod
         def forward(ctx: Any, recorded: _Recording, *tensors: Array) -> tuple[Array, ...]:
             ctx.recorded = recorded

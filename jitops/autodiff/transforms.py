@@ -31,7 +31,7 @@ _identity.defvjp(lambda g, out, x: g)
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating) or hasattr(leaf, "shape")
+    return isinstance(leaf, float | complex) or hasattr(leaf, "shape")
 
 
 def _zeros_like(x: Array) -> Array:

@@ -65,7 +65,11 @@ def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
             )
         return np.array(to_device(plain("a closed-over array", value), "cpu"), order="C")
 
-    return function if hasattr(function, "jitops_rule") else rule(_rebuilt(function, freeze))
+    return (
+        function
+        if hasattr(function, "jitops_rule")
+        else rule(boundscheck=True)(_rebuilt(function, freeze))
+    )
 
 
 def _on_arrays(function: Any) -> Any:
@@ -87,20 +91,10 @@ def _on_arrays(function: Any) -> Any:
 
 def _reason(error: Exception) -> str:
     """The one line of a Numba error that says what is wrong."""
-    lines = [line.strip() for line in str(error).splitlines()]
-    noise = (
-        "Failed in",
-        "During:",
-        "File ",
-        "Rejected",
-        "- Of which",
-        "With argument",
-        "raised from",
-    )
-    start = max((i for i, line in enumerate(lines) if "Failed in" in line), default=0)
-    useful = [line for line in lines[start:] if line and not line.startswith(noise)]
-    call = [line.removeprefix(">>> ") for line in useful if line.startswith(">>> ")][:1]
-    return " ".join(useful[:1] + call)
+    innermost = str(error).rpartition("(step: ")[2].splitlines()
+    lines = [line.strip() for line in innermost[len(innermost) > 1 :] if line.strip()]
+    call = [line.removeprefix(">>> ") for line in lines if line.startswith(">>> ")]
+    return " ".join(lines[:1] + call[:1])
 
 
 class Elementwise:
@@ -128,7 +122,7 @@ class Elementwise:
             )
 
     def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+        return self.__qualname__  # type: ignore[attr-defined]
 
     def _partials(self, derivative: Any) -> list[Any]:
         count = len(self._names)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.boundary import Boundary, Role
-from jitops._core.kinds import Array, Traced, detach
+from jitops._core.kinds import Array, Traced, as_array, detach
 from jitops.autodiff.operators import ArrayMethods
 from jitops.autodiff.tape import Leaf, Source, backpropagate, is_float, reachable, unshared
 
@@ -132,9 +132,7 @@ class Variable(ArrayMethods):
             found = backpropagate([(self._source, seed)], calls, None, release=not retain_graph)
             for leaf, gradient in zip(found, unshared(found.values(), [seed]), strict=True):
                 assert isinstance(leaf, Leaf)
-                if leaf.grad is not None:
-                    gradient = leaf.grad + gradient
-                leaf.grad = np.asarray(gradient) if isinstance(gradient, np.generic) else gradient
+                leaf.grad = gradient if leaf.grad is None else as_array(leaf.grad + gradient)
 
     def __float__(self) -> float:
         if transforming.get() and recording.get():

@@ -12,7 +12,7 @@ import numpy as np
 
 from jitops._core.boundary import Role
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array
+from jitops._core.kinds import Array, as_array
 from jitops._core.layout import cast, float_dtype
 from jitops._core.loops import map_rule
 
@@ -46,7 +46,7 @@ def _evaluate(step: Array, schedule: Schedule) -> Array:
     if step.dtype.kind == "b":
         raise TypeError("step must hold integers or floats, got dtype bool")
     if step.dtype == np.uint64:
-        step = np.minimum(step, 2**63 - 1)[...]
+        step = as_array(np.minimum(step, 2**63 - 1))
     wide = cast(step, np.float64 if step.dtype.kind == "f" else np.int64)
     return cast(schedule._over(wide), float_dtype(step.dtype))
 
@@ -85,5 +85,5 @@ class Joined(Schedule):
         return self.first._at(step) if step < self.boundary else self.rest._at(step - self.boundary)
 
     def _over(self, steps: Array) -> Array:
-        later = self.rest._over((np.maximum(steps, self.boundary) - self.boundary)[...])
+        later = self.rest._over(as_array(np.maximum(steps, self.boundary) - self.boundary))
         return np.where(steps < self.boundary, self.first._over(steps), later)

@@ -68,11 +68,12 @@ def threads(n):
 
 
 def python_process(code, *args, **environment):
-    """Start a fresh interpreter that can import this checkout."""
+    """Start a fresh interpreter that can import this checkout. None unsets a variable."""
     path = os.pathsep.join(filter(None, [str(ROOT), environment.pop("PYTHONPATH", "")]))
+    settings = {**os.environ, "PYTHONPATH": path, **environment}
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
-        env={**os.environ, "PYTHONPATH": path, **{k: str(v) for k, v in environment.items()}},
+        env={name: str(value) for name, value in settings.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
