@@ -1,0 +1,83 @@
+"""Checks of the arguments that the box ops share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.checks import as_int, require_integers
+from jitops._core.kinds import Array
+from jitops._core.layout import dense
+
+_FLOAT32, _FLOAT64, _INT64 = map(np.dtype, (np.float32, np.float64, np.int64))
+_FLOAT32_LIMIT = float(np.finfo(np.float32).max)
+NO_LIMIT = 2**62
+
+
+def as_boxes(name: str, boxes: Array, *, ndim: int = 1, width: int = 4) -> Array:
+    """`boxes` with at least `ndim` dimensions and `width` columns; ``[]`` is no boxes."""
+    shape = boxes.shape
+    if len(shape) >= ndim and shape[-1] == width:
+        return boxes
+    if shape == (0,):
+        return boxes.reshape(0, width)
+    raise ValueError(
+        f"{name} must have shape (N, {width}), with or without batch axes in front, "
+        f"got shape {shape}"
+    )
+
+
+def dense_floats(x: Array) -> Array:
+    """`x` as a kernel input: float32 if it is that, else float64."""
+    return dense(x, _FLOAT32 if x.dtype == _FLOAT32 else _FLOAT64)
+
+
+def as_box_list(name: str, boxes: Array, width: int = 4) -> Array:
+    """One list of boxes, as a kernel input."""
+    shape = boxes.shape
+    if len(shape) != 2 or shape[1] != width:
+        if shape != (0,):
+            raise ValueError(f"{name} must have shape (N, {width}), got shape {shape}")
+        boxes = boxes.reshape(0, width)
+    return dense_floats(boxes)
+
+
+def one_per_box(name: str, values: Array, boxes: Array) -> Array:
+    if values.shape != boxes.shape[:1]:
+        raise ValueError(
+            f"{name} must have one value for each box, shape ({len(boxes)},), "
+            f"got shape {values.shape}"
+        )
+    return values
+
+
+def as_groups(name: str, groups: Array, boxes: Array) -> Array:
+    """An id for each box as int64, equal exactly where `groups` is."""
+    one_per_box(name, groups, boxes)
+    if groups.dtype.kind == "f":  # detectors often return classes as a column of floats
+        return (dense(groups, _FLOAT64) + 0.0).view(_INT64)  # the sum makes -0.0 into 0.0
+    if groups.dtype.kind != "b":
+        require_integers(name, groups)
+    return dense(groups, _INT64)
+
+
+def as_offset(offset: Any) -> int:
+    return as_int("offset", offset, minimum=0, maximum=1)
+
+
+def as_limit(max_output: Any) -> int:
+    if max_output is None:
+        return NO_LIMIT
+    return min(as_int("max_output", max_output, minimum=0), NO_LIMIT)
+
+
+def rounded(number: float, dtype: np.dtype[Any]) -> Any:
+    """`number` as a scalar of `dtype`; infinite, with no warning, if it is too large."""
+    if abs(number) > _FLOAT32_LIMIT and dtype == _FLOAT32:
+        number *= np.inf
+    return dtype.type(number)
+
+
+def nan_error(place: str, names: str = "boxes and scores") -> ValueError:
+    return ValueError(f"{names} must not hold NaN where they take part, got one in {place}")

@@ -1,0 +1,60 @@
+"""Operations on 16 adjacent floats at once, for CPU kernels. They do not check bounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+LANES = 16
+ALL_LANES = (1 << LANES) - 1
+_INDEX = ir.IntType(32)
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    vector = ir.VectorType(context.get_value_type(kind.dtype), LANES)
+    address = builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
+    return builder.load(address, align=kind.dtype.bitwidth // 8)
+
+
+def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    order = ir.Constant(ir.VectorType(_INDEX, len(lanes)), lanes)
+    return builder.shuffle_vector(vector, vector, order)
+
+
+@intrinsic
+def at_most(typing: Any, array: Any, start: Any, limits: Any) -> Any:
+    """A mask whose bit i says that ``array[start + 16 * k + i] <= limits[k]`` for every k."""
+    if limits.dtype != array.dtype:
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        passed = None
+        for k in range(len(limits)):
+            values = _load(
+                context, builder, array, args[0], builder.add(args[1], args[1].type(k * LANES))
+            )
+            limit = builder.insert_element(values, builder.extract_value(args[2], k), _INDEX(0))
+            below = builder.fcmp_ordered("<=", values, _shuffle(builder, limit, [0] * LANES))
+            passed = below if passed is None else builder.and_(passed, below)
+        return builder.zext(builder.bitcast(passed, ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(array, types.int64, limits), generate
+
+
+@intrinsic
+def least(typing: Any, array: Any, start: Any) -> Any:
+    """The minimum of ``array[start : start + 16]``, which must hold no NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _load(context, builder, array, args[0], args[1])
+        for half in (8, 4, 2, 1):
+            low = _shuffle(builder, values, list(range(half)))
+            high = _shuffle(builder, values, list(range(half, 2 * half)))
+            values = builder.select(builder.fcmp_ordered("<", low, high), low, high)
+        return builder.extract_element(values, _INDEX(0))
+
+    return array.dtype(array, types.int64), generate

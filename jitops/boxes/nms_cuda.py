@@ -1,0 +1,211 @@
+"""Greedy suppression on CUDA, for a batch of ranked lists, in one launch and linear memory.
+
+A block takes the next chunk of candidates, one to a thread, and notes which of them overlap. It
+then tests them against the kept boxes as earlier chunks publish those, so that many chunks do
+their share of the tests at once. When its turn comes it only has to settle its own chunk, with
+bit operations, and append the survivors.
+
+Chunks are handed out by a counter, so the block that another waits for is always running already.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops._core import devices
+from jitops._core.compile import rule
+from jitops._core.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
+from jitops._core.kinds import Array
+from jitops._core.scalar import popcount
+from jitops.boxes.arithmetic import u64
+from jitops.boxes.criterion import ROTATED, Criterion, core_rule, cores_meet, overlap_rule
+from jitops.boxes.ranking_cuda import CANDIDATES, KEPT, PROGRESS, TICKET, grid_for
+
+CHUNK = 512
+_KEPT_BITS = 36  # PROGRESS is the chunks settled, above this many bits of the boxes kept
+
+
+@functools.cache
+def _tile_rules(metric: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Rules for a tile in shared memory: a core, and a row and a group, for each of its boxes."""
+    core, overlap = core_rule(metric == ROTATED), overlap_rule(metric)
+
+    @rule
+    def stage(problem: Any, image: int, index: int, cores: Any, labels: Any) -> Any:
+        """Put a candidate in this thread's place in the tile, and return it."""
+        boxes, groups, size, sharing, classes, _, offset, inset = problem
+        flat, k = image * size + np.int64(index), cuda.threadIdx.x
+        row = flat if sharing == 1 else np.int64(u64(flat) // u64(sharing))
+        group = np.int64(u64(index) % u64(classes)) if classes else np.int64(groups[u64(flat)])
+        bounds = core(boxes, row, offset, inset)
+        cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3] = bounds
+        labels[k, 0], labels[k, 1] = row, group
+        return bounds, row, group
+
+    @rule
+    def falls_to(problem: Any, mine: Any, cores: Any, labels: Any, place: int) -> bool:
+        k = u64(place)
+        if not cores_meet(mine[0], (cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3])):
+            return False
+        boxes, bound, offset = problem[0], problem[5], problem[6]
+        return labels[k, 1] == mine[2] and overlap(boxes, labels[k, 0], mine[1], offset) > bound
+
+    return stage, falls_to
+
+
+@rule
+def _broadcast(value: int, mailbox: Any) -> int:
+    """Thread 0's `value`, for the whole block."""
+    if cuda.threadIdx.x == 0:
+        mailbox[0] = value
+    cuda.syncthreads()
+    value = mailbox[0]
+    cuda.syncthreads()
+    return value
+
+
+@rule
+def _await_progress(state: Any, image: int, known: int, mailbox: Any) -> int:
+    """Wait for PROGRESS to pass `known`. The boxes that it counts are then visible to the block."""
+    progress = known
+    if cuda.threadIdx.x == 0:
+        while progress == known:
+            progress = cuda.atomic.add(state, (image, PROGRESS), 0)
+        cuda.threadfence()
+    return _broadcast(progress, mailbox)
+
+
+@rule
+def _settle(alive: bool, rivals: Any, survivors: Any) -> Any:
+    """Resolve a chunk warp by warp. `rivals` has a bit for each earlier box that overlaps this one.
+
+    Returns whether this box is kept, how many before it are, and how many in all.
+    """
+    warp, before, total = cuda.threadIdx.x // WARP, 0, 0
+    for turn in range(len(survivors)):
+        if turn == warp:
+            mine, kept = rivals[turn], np.uint32(0)
+            undecided = np.uint32(cuda.ballot_sync(FULL_MASK, alive))
+            waiting = alive
+            while undecided:  # the first undecided lane is always kept, so this ends
+                wins = waiting and (mine & undecided) == 0
+                kept = np.uint32(kept | np.uint32(cuda.ballot_sync(FULL_MASK, wins)))
+                alive = alive and (mine & kept) == 0
+                waiting = waiting and alive and not wins
+                undecided = np.uint32(cuda.ballot_sync(FULL_MASK, waiting))
+            before = total + popcount(np.uint32(kept & cuda.lanemask_lt()))
+            if cuda.laneid == 0:
+                survivors[turn] = kept
+        cuda.syncthreads()
+        total += popcount(survivors[turn])
+        if turn < warp and rivals[turn] & survivors[turn]:
+            alive = False
+    return alive, before, total
+
+
+@functools.cache
+def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
+    stage, falls_to = _tile_rules(metric)
+    warps = chunk // WARP
+
+    @cuda_kernel(max_threads=chunk)
+    def greedy(
+        boxes: Any,
+        groups: Any,
+        sharing: int,
+        classes: int,
+        test: Any,
+        order: Any,
+        state: Any,
+        kept: Any,
+    ) -> None:
+        cores, labels = (
+            cuda.shared.array((chunk, 4), number),
+            cuda.shared.array((chunk, 2), np.int64),
+        )
+        survivors, mailbox = cuda.shared.array(warps, np.uint32), cuda.shared.array(1, np.int64)
+        rivals = cuda.local.array(warps, np.uint32)
+        problem = (boxes, groups, order.shape[1], sharing, classes, test[0], test[1], test[2])
+        thread, limit = np.int64(cuda.threadIdx.x), kept.shape[1]
+        for image in range(np.int64(cuda.blockIdx.y), len(order), np.int64(cuda.gridDim.y)):
+            count, seen = state[image, CANDIDATES], 0
+            while seen < limit:
+                ticket = np.int64(0)
+                if thread == 0:
+                    ticket = cuda.atomic.add(state, (image, TICKET), 1)
+                ticket = _broadcast(ticket, mailbox)
+                if ticket * chunk >= count:
+                    break
+                alive = ticket * chunk + thread < count
+                index = order[image, min(ticket * chunk + thread, count - 1)]
+                mine = stage(problem, image, index, cores, labels)
+                cuda.syncthreads()
+                for word in range(warps):
+                    bits = 0
+                    for bit in range(min(WARP, thread - WARP * word) if alive else 0):
+                        if falls_to(problem, mine, cores, labels, WARP * word + bit):
+                            bits |= 1 << bit
+                    rivals[word] = bits
+
+                progress, seen = np.int64(0), 0
+                while progress >> _KEPT_BITS < ticket:
+                    progress = _await_progress(state, image, progress, mailbox)
+                    published = progress & ((1 << _KEPT_BITS) - 1)
+                    if published == limit:
+                        seen = limit
+                        break
+                    while seen < published:
+                        length = min(chunk, published - seen)
+                        if thread < length:
+                            stage(problem, image, kept[image, seen + thread], cores, labels)
+                        cuda.syncthreads()
+                        for k in range(length if alive else 0):
+                            if falls_to(problem, mine, cores, labels, k):
+                                alive = False
+                                break
+                        cuda.syncthreads()
+                        seen += length
+                if seen == limit:
+                    break
+
+                alive, before, total = _settle(alive, rivals, survivors)
+                if alive and seen + before < limit:
+                    kept[image, seen + before] = index
+                seen = min(seen + total, limit)
+                if thread == 0:
+                    state[image, KEPT] = seen
+                cuda.threadfence()
+                cuda.syncthreads()
+                if thread == 0:
+                    cuda.threadfence()
+                    cuda.atomic.max(state, (image, PROGRESS), (ticket + 1) << _KEPT_BITS | seen)
+
+    return greedy
+
+
+def suppress(
+    boxes: Array, groups: Array | int, criterion: Criterion, order: Array, state: Array, kept: Array
+) -> None:
+    """Fill each row of `kept` from that of `order`, and the column KEPT of the state.
+
+    `groups` is an id for each score, or a number of classes that the scores cycle through.
+    """
+    lists, size = order.shape
+    # One block to a multiprocessor: more would only crowd the counter that they all watch.
+    grid = grid_for(lists, -(-size // CHUNK), devices.multiprocessors())
+    ids, classes = (state[0], groups) if isinstance(groups, int) else (groups, 0)
+    args = (
+        boxes.ravel(),
+        ids,
+        order.size // len(boxes),
+        classes,
+        criterion[1:],
+        order,
+        state,
+        kept,
+    )
+    _greedy(criterion.metric, CHUNK, boxes.dtype.type).launch(grid, CHUNK, *args)

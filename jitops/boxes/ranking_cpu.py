@@ -1,0 +1,93 @@
+"""Picks the boxes that take part and puts them in order, best score first, on the CPU.
+
+A score and its index are packed into one integer, because NumPy sorts those with vector
+instructions, many times faster than it finds a stable order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.compile import kernel
+from jitops._core.kinds import Array
+from jitops._core.layout import dense
+from jitops._core.scalar import lowest_bit
+from jitops.boxes.arithmetic import u64
+from jitops.boxes.criterion import holds_nan
+from jitops.boxes.lanes import ALL_LANES, LANES, at_most
+
+_SPARE_BITS = 29  # at the low end of a float32 widened to float64
+
+
+@kernel
+def _pack(
+    boxes: Any,
+    width: int,
+    scores: Any,
+    threshold: Any,
+    sharing: int,
+    rows: int,
+    mask: int,
+    keys: Any,
+) -> tuple[int, int]:
+    """Write each candidate's key; return their number, and the first with a NaN or else -1.
+
+    A NaN `threshold` admits everything. `sharing` scores belong to one box. If `rows` is not 0,
+    `scores` is the transpose of a matrix with that many rows.
+    """
+    n, count, bad = len(scores), 0, -1
+    filtered = threshold == threshold
+    for start in range(0, n, LANES):
+        if start + LANES <= n:
+            todo = at_most(scores, start, (threshold,)) ^ ALL_LANES
+        else:
+            todo = (1 << (n - start)) - 1
+        while todo:
+            index = start + lowest_bit(todo)
+            todo &= todo - 1
+            score = scores[u64(index)]
+            if filtered and not score > threshold:
+                continue
+            if rows:
+                index = index % rows * (n // rows) + index // rows
+            if (score != score) | holds_nan(
+                boxes, index if sharing == 1 else index // sharing, width
+            ):
+                bad = index if bad < 0 else min(bad, index)
+                continue
+            bits = np.float64(0.0 - score).view(np.int64)  # the subtraction also merges both zeros
+            keys[u64(count)] = (bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)) & ~mask | index
+            count += 1
+    return count, bad
+
+
+@kernel
+def _unpack(keys: Any, mask: int) -> bool:
+    """Leave only the indices; return whether two scores were equal in the bits that were kept."""
+    tied = False
+    for i in range(len(keys) - 1):
+        tied |= (keys[u64(i)] ^ keys[u64(i + 1)]) & ~mask == 0
+    for i in range(len(keys)):
+        keys[i] &= mask
+    return tied
+
+
+def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, int]:
+    """The flat indices of the scores that take part, in order, and the first with a NaN or -1.
+
+    `boxes` is dense, with a row for each score or for each row of a matrix of `scores`.
+    """
+    n = scores.size
+    # Detectors put the class axis first, and reading that layout in place saves most of the time.
+    rows = len(scores) if scores.ndim == 2 and scores.strides[0] < scores.strides[1] else 0
+    flat = dense(scores.T if rows else scores).ravel()
+    bits, keys = n.bit_length(), np.empty(n, np.int64)
+    mask, sharing = (1 << bits) - 1, n // (len(boxes) or 1)
+    count, bad = _pack(boxes.ravel(), boxes.shape[1], flat, threshold, sharing, rows, mask, keys)
+    order = keys if count == n else keys[:count]
+    order.sort()
+    if _unpack(order, mask) and (scores.itemsize == 8 or bits > _SPARE_BITS):
+        order = order[np.argsort(-scores.flat[order], kind="stable")]
+    return order, bad

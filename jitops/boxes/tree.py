@@ -1,0 +1,217 @@
+"""A search tree over the boxes' cores, for the CPU.
+
+The boxes are laid along a Z-order curve and packed 16 to a node, so that one vector comparison
+finds the children that a query meets. Bounds come from the boxes themselves and not from a grid,
+so neither an outlier nor a mix of sizes makes a search slow.
+
+Node i has the children ``16 * i + 1`` to ``16 * i + 16``; the children of the lowest nodes are the
+boxes' *slots*. For each child a node stores the lower ends along x, y and the group, and then the
+negated upper ends, which makes every comparison ``<=`` and every union a minimum. A bit for each
+child says whether anything below it is still in the tree.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops._core.compile import Kernel, kernel, rule
+from jitops._core.kinds import Array
+from jitops._core.scalar import lowest_bit
+from jitops.boxes.arithmetic import greater, lesser, like, u64
+from jitops.boxes.criterion import core_rule
+from jitops.boxes.lanes import LANES, at_most, least
+
+NO_GROUPS = np.empty(0, np.int64)
+UNSORTED_UP_TO = 512  # boxes, among which a search is cheaper than sorting them
+
+_NODE = 6 * LANES
+_GROUP_BITS, _SIZE_BITS, _AXIS_BITS = 16, 2, 16
+_SAMPLES = 32
+
+
+@rule
+def _bucket(groups: Any, row: int) -> int:
+    """A small hash of the group, exact as a float32. Groups that collide only cost time."""
+    if len(groups) == 0:
+        return 0
+    return np.int64(u64(groups[u64(row)]) * u64(0x9E3779B97F4A7C15) >> u64(64 - _GROUP_BITS))
+
+
+@rule
+def _spread(cell: Any) -> Any:
+    """Put a zero before each of 16 bits."""
+    cell = np.uint32((cell | cell << 8) & 0x00FF00FF)
+    cell = np.uint32((cell | cell << 4) & 0x0F0F0F0F)
+    cell = np.uint32((cell | cell << 2) & 0x33333333)
+    return np.uint32((cell | cell << 1) & 0x55555555)
+
+
+@functools.cache
+def _curve_kernel(rotated: bool) -> Kernel:
+    width = 5 if rotated else 4
+
+    @rule
+    def place(boxes: Any, row: int) -> Any:
+        """The centre and the size, up to a factor."""
+        at = width * row
+        a, b, c, d = boxes[u64(at)], boxes[u64(at + 1)], boxes[u64(at + 2)], boxes[u64(at + 3)]
+        if rotated:
+            return a, b, abs(c) + abs(d)
+        return a + c, b + d, abs(c - a) + abs(d - b)
+
+    @kernel
+    def curve_keys(boxes: Any, groups: Any, bits: int, sample: Any, keys: Any) -> None:
+        """Keys that sort by group, then by class of size, then along the curve, then by row."""
+        n, taken = len(keys), 0
+        for k in range(_SAMPLES):  # an insertion sort of each column
+            found = place(boxes, k * n // _SAMPLES)
+            if math.isfinite(found[0] + found[1]) and found[2] > 0:
+                for axis in range(3):
+                    at = taken
+                    while at and sample[axis, at - 1] > found[axis]:
+                        sample[axis, at] = sample[axis, at - 1]
+                        at -= 1
+                    sample[axis, at] = found[axis]
+                taken += 1
+        # Quantiles, so that a few outliers cannot squeeze the other boxes into one cell.
+        low = taken // 8
+        high = max(taken - 1 - low, 0)
+        span = greater(sample[0, high] - sample[0, low], sample[1, high] - sample[1, low])
+        left, top, small = sample[0, low] - span, sample[1, low] - span, sample[2, low]
+        free = 63 - bits - _SIZE_BITS - (_GROUP_BITS if len(groups) else 0)
+        axis_bits = min(free // 2, _AXIS_BITS)
+        zero, last = like(span, 0), like(span, (1 << axis_bits) - 1)
+        scale = last / (span + span + span)
+        large, larger, largest = (
+            like(span, 6) * small,
+            like(span, 24) * small,
+            like(span, 96) * small,
+        )
+        for row in range(n):
+            x, y, size = place(boxes, row)
+            column = np.int32(lesser(greater((x - left) * scale, zero), last))
+            line = np.int32(lesser(greater((y - top) * scale, zero), last))
+            kind = np.int64(size > large) + np.int64(size > larger) + np.int64(size > largest)
+            cell = np.int64(_spread(column)) << 1 | np.int64(_spread(line))
+            keys[u64(row)] = (kind << 2 * axis_bits | cell) << bits | row
+        for row in range(len(groups)):
+            keys[u64(row)] |= _bucket(groups, row) << bits + 2 * axis_bits + _SIZE_BITS
+
+    return curve_keys
+
+
+def allocate(boxes: Array, groups: Array) -> tuple[Array, Array, Array, int]:
+    """The arguments of `build_rule`'s rule: keys, room for bounds and links, and the first slot."""
+    n, first = len(boxes), 1
+    while (LANES - 1) * first + 1 < n:
+        first = LANES * first + 1
+    nodes = (first + n + LANES - 2) // LANES
+    if n <= UNSORTED_UP_TO:
+        keys = np.arange(n)
+    else:
+        keys, sample = np.empty(n, np.int64), np.zeros((3, _SAMPLES), boxes.dtype)
+        _curve_kernel(boxes.shape[1] == 5)(boxes.ravel(), groups, n.bit_length(), sample, keys)
+        keys.sort()
+    return keys, np.empty(nodes * _NODE, boxes.dtype), np.empty(2 * (nodes + n), np.int64), first
+
+
+@rule
+def _field(child: int) -> int:
+    """Where the first of a child's six bounds is."""
+    return ((child - 1) >> 4) * _NODE + ((child - 1) & 15)
+
+
+@functools.cache
+def build_rule(rotated: bool) -> Callable[..., Any]:
+    """A rule that fills the tree, and turns the keys into the row in each slot.
+
+    It returns three parts of `links`: each node's bits, each row's slot, and a queue for `search`.
+    """
+    core = core_rule(rotated)
+
+    @rule
+    def build(
+        boxes: Any,
+        groups: Any,
+        offset: Any,
+        inset: Any,
+        rows: Any,
+        bounds: Any,
+        links: Any,
+        first: int,
+    ) -> Any:
+        n, nodes = len(rows), len(bounds) // _NODE
+        live, slots, queue = links[:nodes], links[nodes : nodes + n], links[nodes + n :]
+        mask = 1
+        while mask < n:
+            mask = 2 * mask + 1
+        for position in range(n):
+            row = rows[u64(position)] & mask
+            rows[u64(position)], slots[u64(row)] = row, first + position
+            x1, y1, x2, y2 = core(boxes, row, offset, inset)
+            z, at = like(inset, _bucket(groups, row)), _field(first + position)
+            bounds[u64(at)], bounds[u64(at + 3 * LANES)] = x1, -x2
+            bounds[u64(at + LANES)], bounds[u64(at + 4 * LANES)] = y1, -y2
+            bounds[u64(at + 2 * LANES)], bounds[u64(at + 5 * LANES)] = z, -z
+        start, count = first, n
+        while start:  # one level: `count` children from `start` on, under the nodes from `above`
+            above, parents = (start - 1) >> 4, (count + LANES - 1) >> 4
+            for child in range(start + count, start + parents * LANES):
+                for k in range(6):
+                    bounds[u64(_field(child) + k * LANES)] = math.inf
+            for node in range(above, above + parents):
+                live[u64(node)] = (1 << min(count - (node - above) * LANES, LANES)) - 1
+                for k in range(6 if node else 0):
+                    bounds[u64(_field(node) + k * LANES)] = least(bounds, node * _NODE + k * LANES)
+            start, count = above, parents
+        return live, slots, queue
+
+    return build
+
+
+@rule
+def is_live(live: Any, child: int) -> int:
+    return live[u64((child - 1) >> 4)] >> ((child - 1) & 15) & 1
+
+
+@rule
+def remove(live: Any, child: int) -> None:
+    """Take a slot out of the tree, and with it every node that this leaves empty."""
+    while child:
+        node = (child - 1) >> 4
+        live[u64(node)] &= ~(1 << ((child - 1) & 15))
+        child = 0 if live[u64(node)] else node
+
+
+@rule
+def search(bounds: Any, live: Any, first: int, slot: int, queue: Any) -> tuple[int, int]:
+    """Find the live slots whose cores meet that of `slot`; return their range in `queue`."""
+    at = _field(slot)
+    limits = (
+        -bounds[u64(at + 3 * LANES)],
+        -bounds[u64(at + 4 * LANES)],
+        -bounds[u64(at + 5 * LANES)],
+        -bounds[u64(at)],
+        -bounds[u64(at + LANES)],
+        -bounds[u64(at + 2 * LANES)],
+    )
+    queue[0], head, tail = 0, 0, 1
+    while head < tail and queue[u64(head)] < first:
+        node = queue[u64(head)]
+        head += 1
+        hits = at_most(bounds, node * _NODE, limits) & live[u64(node)]
+        while hits:
+            queue[u64(tail)] = LANES * node + 1 + lowest_bit(hits)
+            tail += 1
+            hits &= hits - 1
+    return head, tail
+
+
+@rule
+def same_group(groups: Any, row: int, other: int) -> bool:
+    return len(groups) == 0 or groups[u64(row)] == groups[u64(other)]
