@@ -1,0 +1,106 @@
+"""Folding items into a new table, or into an existing one of any layout. Nothing differentiates."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.dispatch import Variants
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import empty
+from jitops.scatter import fold_cpu, fold_cuda
+from jitops.scatter.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
+from jitops.scatter.slots import Slots
+from jitops.scatter.take import take
+from jitops.scatter.values import rounded
+
+LARGEST_SCRATCH = 1 << 24  # slots for which assignment on CUDA may keep a word each
+
+_fold = Variants(fold_cpu.fold)
+_fold.defcuda(fold_cuda.fold)
+
+
+def _fold_into(table: Array, items: Array, slots: Slots, combine: Combine) -> Array:
+    """Change and return `table`, which is C-contiguous."""
+    if not (table.size and slots.ids.size):
+        slots.check()
+        return table
+    out = table.ravel()
+    if items.dtype.kind == "b":
+        items = items.view(np.uint8)
+        if out.dtype.kind == "b":
+            out, combine = out.view(np.uint8), ON_BOOLEANS[combine]
+    _fold(out, slots.items(items), slots, combine)
+    return table
+
+
+def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None) -> Array:
+    """A table of `dtype` in which each slot combines `start` (or the identity) with its items."""
+    table = empty(items, slots.table_shape, dtype)
+    table.fill(identity(combine, table.dtype) if start is None else start)
+    return _fold_into(table, items, slots, combine)
+
+
+def counts(slots: Slots) -> Array:
+    """How many items each slot has, shaped to broadcast against the table."""
+    one = array_module(slots.ids).ones((), np.int64)
+    return reduce(one, slots.alone(), ADD, np.int64).reshape(slots.dims + (1,) * len(slots.after))
+
+
+def last_items(slots: Slots) -> Array:
+    """For each slot, flattened, the position of its last item, or -1."""
+    positions = array_module(slots.ids).arange(slots.ids.size)
+    return reduce(positions, slots.alone(), MAX, np.int64, -1)
+
+
+def fold_copy(table: Array, items: Array, slots: Slots, combine: Combine) -> Array:
+    """A copy of `table` with `items`, which have its dtype, combined into it."""
+    if (
+        combine is ASSIGN
+        and slots.inner >= fold_cpu.WIDE
+        and items.size > fold_cpu.CACHED
+        and items.shape == slots.items_shape
+    ):
+        # Each slot fetches its last item or its old value, so that no row is moved in vain.
+        sources = Slots(last_items(slots), slots.before, slots.shape, slots.dims, slots.after)
+        return take(items, sources, own=table)
+    return _fold_into(table.copy(), items, slots, combine)
+
+
+def compact(slots: Slots) -> tuple[Array, Array]:
+    """The ids, with 0 for a dropped one, and a number below their count that equal ids share."""
+    ids = np.where(slots.valid(), slots.ids, 0)
+    return ids, np.searchsorted(np.sort(ids), ids)
+
+
+def _fold_through_copy(table: Array, items: Array, slots: Slots, combine: Combine) -> None:
+    """Work on a dense copy of the slots in use. Duplicates then all write back the same row."""
+    ids, numbers = compact(slots)
+    part = table[slots.key(np.sort(ids))].astype(items.dtype, order="C", copy=False)
+    renumbered = slots.redirected(np.where(slots.valid(), numbers, -1), ids.shape)
+    _fold_into(part, items, renumbered, combine)
+    table[slots.key(ids)] = rounded(part.take(numbers, len(slots.before)), table.dtype)
+
+
+def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) -> None:
+    """Combine `items` into `table`, in time that depends on the items alone."""
+    slots.check()
+    if not (table.size and slots.ids.size):
+        return
+    if np.may_share_memory(table, items):
+        items = items.copy()
+    if np.may_share_memory(table, slots.ids):
+        slots = slots.redirected(slots.ids.copy())
+    if (
+        table.flags.c_contiguous
+        and table.dtype == items.dtype != np.float16
+        and not (
+            combine is ASSIGN
+            and slots.n > max(LARGEST_SCRATCH, slots.ids.size)
+            and array_module(table) is not np
+        )
+    ):
+        _fold_into(table, items, slots, combine)
+    else:
+        _fold_through_copy(table, items, slots, combine)

@@ -1,0 +1,36 @@
+"""Asking the CPU for a row before it is needed. Rows in a random order defeat its own guesses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from jitops._core.compile import rule
+
+AHEAD = 12  # rows between the request and the use
+_LINE = 64
+_MOST_BYTES = 512  # further into a row, the hardware has noticed the pattern
+
+
+@intrinsic
+def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        address = builder.gep(builder.bitcast(data, pointer), [args[1]])
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [address, word(0), word(3), word(1)])  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64), generate
+
+
+@rule
+def prefetch_row(flat: Any, start: int, length: int) -> None:
+    """Start loading ``flat[start : start + length]``. It is harmless if that is out of bounds."""
+    for byte in range(0, min(length * flat.itemsize, _MOST_BYTES) + _LINE - flat.itemsize, _LINE):
+        _prefetch(flat, start * flat.itemsize + byte)

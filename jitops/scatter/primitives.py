@@ -1,0 +1,168 @@
+"""The primitives of the family and their gradients, which are written in each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.compile import rule
+from jitops._core.kinds import Array, array_module, detach
+from jitops._core.layout import cast
+from jitops._core.scalar import exp
+from jitops.autodiff.primitive import primitive
+from jitops.autodiff.shapes import unbroadcast
+from jitops.scatter.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
+from jitops.scatter.fold import fold_copy, last_items, reduce
+from jitops.scatter.slots import Slots
+from jitops.scatter.take import take
+from jitops.scatter.values import rounded
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+@primitive
+def gather(x: Array, *, slots: Slots, fill: Any = 0) -> Array:
+    return take(x, slots, x.dtype.type(fill))
+
+
+@primitive
+def segment(data: Array, *, slots: Slots, combine: Combine, dtype: Any) -> Array:
+    return reduce(data, slots, combine, dtype)
+
+
+@primitive
+def scatter(target: Array, updates: Array, *, slots: Slots, combine: Combine) -> Array:
+    return fold_copy(target, updates, slots, combine)
+
+
+def total(items: Array, slots: Slots) -> Array:
+    """The sum of each slot's items, in their float dtype: the transpose of `gather`."""
+    if items.dtype == np.float16:
+        return rounded(total(cast(items, np.float32), slots), np.float16)
+    return segment(items, slots=slots, combine=ADD, dtype=items.dtype)
+
+
+def _product_of_others(items: Array, slots: Slots) -> Array:
+    """For each item the product of the others in its slot, in float64, with no division by 0.
+
+    Where exactly one of the others is 0 the product is 0 but its derivative is not, so that one
+    stays in the expression, as the sum of the other zeros.
+    """
+    items = cast(items, _FLOAT64)
+    is_zero = (detach(items) == 0) & slots.per_item(slots.valid())
+    factors = np.where(is_zero | ~slots.per_item(slots.valid()), 1.0, items)
+    product = segment(factors, slots=slots, combine=MUL, dtype=_FLOAT64)
+    zeros = np.where(is_zero, items, 0.0)
+    other_zeros = gather(total(zeros, slots), slots=slots) - zeros
+    how_many = gather(reduce(is_zero, slots, ADD, np.int64), slots=slots) - is_zero
+    scale = np.where(how_many == 0, 1.0, np.where(how_many == 1, other_zeros, 0.0))
+    return gather(product, slots=slots) / factors * scale
+
+
+def is_extremum(items: Array, extrema: Array, slots: Slots) -> Array:
+    """Whether each item is its slot's extremum. A NaN always is, because it spreads."""
+    items = detach(items)
+    return (items == gather(detach(extrema), slots=slots)) | (items != items)
+
+
+def _shared(g: Array, ties: Array) -> Array:
+    return g / np.maximum(ties, 1).astype(g.dtype)
+
+
+def _segment_rule(
+    g: Array, out: Array, data: Array, *, slots: Slots, combine: Combine, dtype: Any
+) -> Array:
+    if combine is ADD:
+        return gather(rounded(g, data.dtype), slots=slots)
+    if combine is MUL:
+        return rounded(gather(g, slots=slots) * _product_of_others(data, slots), data.dtype)
+    hit = is_extremum(data, out, slots)
+    return np.where(hit, gather(_shared(g, reduce(hit, slots, ADD, np.int64)), slots=slots), 0)
+
+
+gather.defvjp(lambda g, out, x, slots, fill=0: total(g, slots))
+segment.defvjp(_segment_rule)
+
+
+def winners(slots: Slots) -> Slots:
+    """`slots` with every item dropped that a later one overwrites."""
+    last = gather(last_items(slots), slots=slots.alone(), fill=-1)
+    return slots.redirected(np.where(last == array_module(last).arange(last.size), slots.ids, -1))
+
+
+def _target_gradient(g: Array, updates: Array, slots: Slots, combine: Combine) -> Array:
+    if combine.among is ADD:
+        return g
+    if combine is ASSIGN:
+        updates = array_module(g).zeros((), g.dtype)
+    return scatter(g, updates, slots=slots, combine=combine)
+
+
+def _updates_gradient(
+    g: Array, out: Array, target: Array, items: Array, slots: Slots, combine: Combine
+) -> Array:
+    if combine is MUL:
+        return gather(g * target, slots=slots) * _product_of_others(items, slots)
+    if combine is DIV:
+        return -gather(g * out, slots=slots) / np.where(slots.per_item(slots.valid()), items, 1)
+    gradient = gather(g, slots=winners(slots) if combine is ASSIGN else slots)
+    return -gradient if combine is SUB else gradient
+
+
+@scatter.defvjp_joint
+def _scatter_rule(
+    needed: Any, g: Array, out: Array, target: Array, updates: Array, **options: Any
+) -> tuple[Array, Array]:
+    slots, combine = options["slots"], options["combine"]
+    items = np.broadcast_to(updates, slots.items_shape)
+    if combine is ASSIGN or combine.among in (ADD, MUL):
+        return (
+            needed[0] and _target_gradient(g, updates, slots, combine),
+            needed[1]
+            and unbroadcast(_updates_gradient(g, out, target, items, slots, combine), updates),
+        )
+    hit, kept = is_extremum(items, out, slots), (target == out) | np.isnan(target)
+    share = _shared(g, reduce(hit, slots, ADD, np.int64) + kept)
+    won = np.where(hit, gather(share, slots=slots), 0)
+    return np.where(kept, share, 0), unbroadcast(won, updates)
+
+
+@rule
+def _exp_above(shift: Any, x: Any) -> Any:
+    return exp(x - shift)
+
+
+@rule
+def _share_of(whole: Any, part: Any) -> Any:
+    return part / whole if whole != 0 else whole
+
+
+def _exponentials(data: Array, slots: Slots) -> tuple[Array, Array, Array]:
+    """Each slot's shift, the items' exponentials less that shift, and each slot's sum of them."""
+    top = reduce(data, slots, MAX, data.dtype)
+    shift = np.where(np.isfinite(top), top, 0)
+    terms = take(shift, slots, data.dtype.type(0), data, _exp_above)
+    return shift, terms, reduce(terms, slots, ADD, data.dtype)
+
+
+@primitive
+def softmax(data: Array, *, slots: Slots) -> Array:
+    _, terms, sums = _exponentials(data, slots)
+    return take(sums, slots, data.dtype.type(0), terms, _share_of)
+
+
+@primitive
+def logsumexp(data: Array, *, slots: Slots) -> Array:
+    shift, _, sums = _exponentials(data, slots)
+    with np.errstate(divide="ignore"):
+        return np.log(sums) + shift
+
+
+def _softmax_rule(g: Array, out: Array, data: Array, *, slots: Slots) -> Array:
+    weighted = g * out
+    return weighted - out * gather(total(weighted, slots), slots=slots)
+
+
+softmax.defvjp(_softmax_rule)
+logsumexp.defvjp(lambda g, out, data, slots: gather(g, slots=slots) * softmax(data, slots=slots))

@@ -1,0 +1,368 @@
+"""Reductions over the items that share an id."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jitops._core.boundary import Role
+from jitops._core.checks import as_axis, as_bool, as_finite, as_int, require_integers
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array, array_module, detach
+from jitops._core.layout import as_float, float_dtype
+from jitops.scatter import primitives
+from jitops.scatter.combine import ADD, MAX, MIN, MUL, Combine, identity
+from jitops.scatter.fold import counts, reduce
+from jitops.scatter.primitives import gather, is_extremum, segment
+from jitops.scatter.slots import Slots, as_ids, largest, resolve
+from jitops.scatter.values import as_element, rounded
+
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
+_TOTALS: dict[str, np.dtype[Any]] = {"b": _INT64, "i": _INT64, "u": np.dtype(np.uint64)}
+_segment_op = op("data", segment_ids=Role.CONSTANT)
+
+
+def _segments(
+    data: Array, ids: Array, count: int | None, axis: int, mode: str, deterministic: bool
+) -> Slots:
+    shape = data.shape
+    axis = as_axis(axis, len(shape) or 1)
+    stop = axis + ids.ndim
+    if shape[axis:stop] != ids.shape:
+        raise ValueError(
+            f"segment_ids must match the shape of data, {shape}, from axis {axis}, "
+            f"got shape {ids.shape}"
+        )
+    if count is None:
+        require_integers("segment_ids", ids)
+        count = max(largest(as_ids(ids)) + 1, 0) if ids.size else 0
+    table = (*shape[:axis], as_int("num_segments", count, minimum=0), *shape[stop:])
+    slots = resolve("segment_ids", ids, table, axis, mode, data)
+    slots.deterministic = as_bool("deterministic", deterministic)
+    return slots
+
+
+def _filled(result: Array, slots: Slots, fill_value: Any, present: Any) -> Array:
+    """`result`, whose empty segments hold `present`, with `fill_value` there instead."""
+    fill = as_element("fill_value", fill_value, result.dtype)
+    return result if fill == present else np.where(counts(slots) > 0, result, fill)
+
+
+def _reduced(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
+    dtype = _TOTALS.get(data.dtype.kind, data.dtype) if combine in (ADD, MUL) else data.dtype
+    result = segment(data, slots=slots, combine=combine, dtype=dtype)
+    if fill_value is None:
+        return result
+    return _filled(result, slots, fill_value, identity(combine, dtype))
+
+
+def _divided_sum(data: Array, slots: Slots, divisors: Array, fill_value: Any) -> Array:
+    """Sums over `divisors`, or `fill_value` where those are not above 0. No sum can overflow."""
+    dtype = float_dtype(data.dtype)
+    sums = segment(data, slots=slots, combine=ADD, dtype=_FLOAT64)
+    quotients = rounded(sums / np.where(divisors > 0, divisors, 1), dtype)
+    return np.where(divisors > 0, quotients, as_element("fill_value", fill_value, dtype))
+
+
+def _first_extremum(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
+    fill, data, none = (
+        as_element("fill_value", fill_value, _INT64),
+        detach(data),
+        identity(MIN, _INT64),
+    )
+    hit = is_extremum(data, reduce(data, slots, combine, data.dtype), slots)
+    positions = slots.per_item(array_module(data).arange(slots.ids.size))
+    first = reduce(np.where(hit, positions, none), slots, MIN, _INT64)
+    return np.where(first == none, fill, first)
+
+
+@_segment_op
+def segment_sum(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 0,
+) -> Array:
+    """Sum the items of `data` that share an id.
+
+    It waits for the GPU to find `num_segments` if that is not given, with ``mode="raise"``, and
+    where CuPy's sort does.
+
+    Parameters
+    ----------
+    data : array
+        As in ``np.sum``, booleans and integers give 64-bit integers.
+    segment_ids : integer array
+        In any order. Its shape is that of `data` from `axis` on, for as many axes as it has.
+    num_segments : int, optional
+        By default one more than the largest id.
+    axis : int
+    mode : {"raise", "drop", "clip", "wrap"}
+        What an id outside ``[0, num_segments)`` does, as for `scatter_update`.
+    deterministic : bool
+        Give the same bits on every run and thread count. On CUDA it sorts the ids, and adds
+        float32 in float64, as the CPU always does.
+    fill_value : number
+        The result for a segment with no items.
+
+    Returns
+    -------
+    array
+        The shape of `data`, with the axes of `segment_ids` replaced by `num_segments`.
+
+    Examples
+    --------
+    >>> jo.segment_sum(np.array([1.0, 2.0, 3.0]), [2, 0, 2])
+    array([2., 0., 4.])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _reduced(data, slots, ADD, fill_value)
+
+
+@_segment_op
+def segment_prod(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 1,
+) -> Array:
+    """Multiply the items of `data` that share an id.
+
+    The arguments are those of `segment_sum`. First and second derivatives are right at zeros.
+
+    Examples
+    --------
+    >>> jo.segment_prod(np.array([2, 3, 4]), [2, 0, 2])
+    array([3, 1, 8])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _reduced(data, slots, MUL, fill_value)
+
+
+@_segment_op
+def segment_min(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float | None = None,
+) -> Array:
+    """Find the smallest of the items of `data` that share an id.
+
+    The arguments are those of `segment_sum`. An empty segment holds the dtype's largest value by
+    default, which is infinite for floats. NaN spreads, and ties share the gradient equally.
+
+    Examples
+    --------
+    >>> jo.segment_min(np.array([-4.0, -2.0, 7.0]), [0, 0, 2])
+    array([-4., inf,  7.])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _reduced(data, slots, MIN, fill_value)
+
+
+@_segment_op
+def segment_max(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float | None = None,
+) -> Array:
+    """Find the largest of the items of `data` that share an id.
+
+    The arguments are those of `segment_sum`. An empty segment holds the dtype's lowest value by
+    default, which is infinite for floats. NaN spreads, and ties share the gradient equally.
+
+    Examples
+    --------
+    >>> jo.segment_max(np.array([-4.0, -2.0, 7.0]), [0, 0, 2])
+    array([ -2., -inf,   7.])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _reduced(data, slots, MAX, fill_value)
+
+
+@_segment_op
+def segment_argmin(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: int = -1,
+) -> Array:
+    """Find the position of each segment's smallest item.
+
+    The arguments are those of `segment_sum`. The result is int64 and counts along the flattened
+    `segment_ids`. The first NaN wins, else the first of equal values.
+
+    Examples
+    --------
+    >>> jo.segment_argmin(np.array([3, 8, 8, 5]), [0, 0, 0, 2])
+    array([ 0, -1,  3])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _first_extremum(data, slots, MIN, fill_value)
+
+
+@_segment_op
+def segment_argmax(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: int = -1,
+) -> Array:
+    """Find the position of each segment's largest item.
+
+    The arguments are those of `segment_sum`. The result is int64 and counts along the flattened
+    `segment_ids`. The first NaN wins, else the first of equal values.
+
+    Examples
+    --------
+    >>> jo.segment_argmax(np.array([3, 8, 8, 5]), [0, 0, 0, 2])
+    array([ 1, -1,  3])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _first_extremum(data, slots, MAX, fill_value)
+
+
+@_segment_op
+def segment_mean(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = math.nan,
+) -> Array:
+    """Average the items of `data` that share an id.
+
+    The arguments are those of `segment_sum`. Sums are kept in float64 on both devices. Booleans
+    and integers give float64.
+
+    Examples
+    --------
+    >>> jo.segment_mean(np.array([1, 2, 4]), [2, 0, 2])
+    array([2. , nan, 2.5])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _divided_sum(data, slots, counts(slots), fill_value)
+
+
+@op("data", segment_ids=Role.CONSTANT, narrow=None)
+def segment_var(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = math.nan,
+    correction: float = 0,
+) -> Array:
+    """Find the variance of the items of `data` that share an id.
+
+    It is never negative, and a large common offset costs it no accuracy. Half precision gives
+    float32; booleans and integers give float64.
+
+    Parameters
+    ----------
+    data, segment_ids, num_segments, axis, mode, deterministic
+        As for `segment_sum`.
+    fill_value : number
+        The result for a segment with no more than `correction` items.
+    correction : float
+        The sum of squares is divided by the number of items less this.
+
+    Examples
+    --------
+    >>> jo.segment_var(np.array([1.0, 2.0, 4.0]), [2, 0, 2])
+    array([0.  ,  nan, 2.25])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    correction, sizes = as_finite("correction", correction, 0), counts(slots)
+    centred = as_float(data)
+    with np.errstate(invalid="ignore", over="ignore"):
+        centred = centred - gather(_divided_sum(detach(centred), slots, sizes, 0), slots=slots)
+        # Once more, for what rounding the mean has left.
+        centred = centred - gather(_divided_sum(centred, slots, sizes, 0), slots=slots)
+        if mode == "drop":  # a dropped NaN must not reach the gradient
+            centred = np.where(slots.per_item(slots.valid()), centred, 0)
+        return _divided_sum(centred * centred, slots, sizes - correction, fill_value)
+
+
+@_segment_op
+def segment_logsumexp(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = -math.inf,
+) -> Array:
+    """Find ``log(sum(exp(items)))`` for the items that share an id, without overflow.
+
+    The arguments are those of `segment_sum`. An item of ``-inf`` is masked: it gets no gradient.
+
+    Examples
+    --------
+    >>> jo.segment_logsumexp(np.array([1000.0, 1000.0, 3.0]), [0, 0, 2]).round(3)
+    array([1000.693,     -inf,    3.   ])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    return _filled(primitives.logsumexp(as_float(data), slots=slots), slots, fill_value, -math.inf)
+
+
+@_segment_op
+def segment_softmax(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int | None = None,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 0,
+) -> Array:
+    """Turn the items that share an id into probabilities. The result is shaped like `data`.
+
+    The arguments are those of `segment_sum`. An item of ``-inf`` is masked: it gets 0, even if its
+    whole segment is. `fill_value` is what an item gets when ``mode="drop"`` drops it.
+
+    Examples
+    --------
+    >>> jo.segment_softmax(np.array([1.0, 7.0, 1.0]), [0, 1, 0])
+    array([0.5, 1. , 0.5])
+    """
+    slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    result = primitives.softmax(as_float(data), slots=slots)
+    fill = as_element("fill_value", fill_value, result.dtype)
+    return np.where(slots.per_item(slots.valid()), result, fill) if fill else result

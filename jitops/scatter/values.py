@@ -1,0 +1,59 @@
+"""Checks on the values that are written into an array."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from jitops._core.checks import require_broadcast
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import cast
+
+_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_NEEDED = {"b": "booleans", "i": "integers", "u": "integers"}
+_LARGEST_HALF = 65504
+
+
+def as_element(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    """The number `value` as a scalar of `dtype`. Only a float dtype may round it."""
+    if type(value) not in (int, float):
+        value = value.item() if getattr(value, "shape", None) == () else value
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+    try:
+        if dtype.kind == "f" and abs(value) > _LARGEST_HALF:
+            with np.errstate(over="ignore"):
+                return dtype.type(value)
+        element = dtype.type(value)
+        if dtype.kind == "f" or element.item() == value:
+            return element
+    except (OverflowError, ValueError):
+        pass
+    raise ValueError(f"{name} must be a value that {dtype} can hold, got {value!r}")
+
+
+def as_values(name: str, values: Any, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """`values`, a number or an array that broadcasts to `shape`, as an array of `dtype`."""
+    if type(values) in (bool, int, float):
+        element = as_element(name, values, dtype)
+        xp = array_module(like)
+        return np.array(element) if xp is np else xp.full((), element, dtype)
+    require_broadcast(name, values.shape, shape)
+    if values.dtype == dtype:
+        return values
+    if _RANK[values.dtype.kind] > _RANK[dtype.kind] and values.size:
+        raise TypeError(
+            f"{name} must hold {_NEEDED[dtype.kind]} to go into an array of {dtype}, "
+            f"got dtype {values.dtype}"
+        )
+    return rounded(values, dtype)
+
+
+def rounded(x: Array, dtype: Any) -> Array:
+    """`x` in `dtype`. As in a kernel, a float that does not fit becomes infinite quietly."""
+    if x.dtype == dtype:
+        return x
+    with np.errstate(over="ignore"):
+        return cast(x, dtype)
