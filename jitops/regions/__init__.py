@@ -1,3 +1,5 @@
-"""Regions."""
+"""Connected regions of images and volumes: labeling, measuring and cleaning."""
 
-__all__: list[str] = []
+from jitops.regions.labeling import label
+
+__all__ = ["label"]

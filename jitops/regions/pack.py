@@ -1,0 +1,137 @@
+"""Packing an image into the bit planes that `words` describes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.compile import kernel, rule
+from jitops._core.cuda import FULL_MASK, WARP, cuda
+from jitops._core.scalar import popcount
+from jitops.regions.vectors import differ, differ_from
+from jitops.regions.words import (
+    A_VALUE,
+    ALL,
+    BEFORE,
+    DISTANCE,
+    FOREGROUND,
+    NOTHING,
+    ONE,
+    SPARE,
+    STARTS,
+    ZERO,
+    U,
+    band,
+    band_from,
+    inside,
+    is_foreground,
+    window,
+)
+
+
+@rule
+def _read_word(values: Any, background: Any, mode: int, by_value: bool, at: int) -> tuple[Any, Any]:
+    """Which of 64 elements are foreground and, if `by_value`, which differ from the previous."""
+    found = changes = ZERO
+    if at + 64 > values.size or (by_value and at == 0):
+        for k in range(min(64, values.size - at)):
+            x = values[U(at + k)]
+            found |= U(is_foreground(x, background, mode)) << U(k)
+            changes |= U(by_value and x != values[U(max(at + k - 1, 0))]) << U(k)
+        return found, changes
+    if mode == A_VALUE:
+        found = differ_from(values, at, background)
+    else:
+        found = ALL if mode == NOTHING else ~differ(values, at, at)
+    if by_value and found:
+        changes = differ(values, at, at - 1)
+    return found, changes
+
+
+@kernel
+def pack(
+    lo: int,
+    hi: int,
+    planes: Any,
+    values: Any,
+    background: Any,
+    mode: int,
+    by_value: bool,
+    row: int,
+    comb: int,
+    joins_rows: bool,
+    bridges: bool,
+    links: Any,
+) -> int:
+    """Describe words `lo` to `hi`; return how many runs start there.
+
+    SPARE becomes the number of runs that start in those words before each. If `bridges`, a run
+    goes on across a gap of one element that has foreground over it, along the first link. With
+    full connectivity both sides touch that element; a checkerboard's row becomes one run.
+    """
+    carry = gap = ZERO
+    if lo:
+        carry = U(is_foreground(values[64 * lo - 1], background, mode))
+    else:
+        for plane in range(4):
+            planes[0, plane] = ZERO
+    runs, column, advance = 0, 64 * lo % row, 64 % row
+    for word in range(lo, hi):
+        found, changes = _read_word(values, background, mode, by_value, 64 * word)
+        before = ((found << ONE) | carry) & ~band_from(column, row, 1, comb) if joins_rows else ZERO
+        starts = found & (changes | ~before)
+        at = U(word + 1)
+        planes[at, FOREGROUND], planes[at, BEFORE], planes[at, SPARE] = found, before, U(runs)
+        after_gap = starts & ((before << ONE) | gap)
+        if bridges and after_gap and 64 * (word - lo) >= links[0, DISTANCE]:
+            over = window(planes, BEFORE, 64 * word - links[0, DISTANCE])
+            starts &= ~(after_gap & over & inside(links, 0, word))
+        planes[at, STARTS] = starts
+        runs += popcount(starts)
+        carry, gap = found >> U(63), before >> U(63)
+        column += advance - (row if column + advance >= row else 0)
+    return runs
+
+
+@rule
+def pack_in_warp(
+    word: int,
+    planes: Any,
+    values: Any,
+    background: Any,
+    mode: int,
+    by_value: bool,
+    row: int,
+    comb: int,
+    joins_rows: bool,
+) -> Any:
+    """Describe each lane's `word` on CUDA; return the heads of its runs, which end with the word.
+
+    All lanes call it, with consecutive words. They read each half word together.
+    """
+    lane = np.int64(cuda.laneid)
+    first, size = 64 * (word - lane), np.int64(values.size)
+    found = changes = ZERO
+    for half in range(min(2 * WARP, (size - first + WARP - 1) // WARP)):
+        at = first + WARP * half + lane
+        x = values[min(at, size - 1)]
+        votes = cuda.ballot_sync(FULL_MASK, at < size and is_foreground(x, background, mode))
+        shift = U(WARP * (half & 1))
+        if half >> 1 == lane:
+            found |= U(np.uint32(votes)) << shift
+        if by_value:
+            votes = cuda.ballot_sync(FULL_MASK, x != values[max(min(at, size) - 1, 0)])
+            if half >> 1 == lane:
+                changes |= U(np.uint32(votes)) << shift
+    if 64 * word >= size:
+        return ZERO
+    before = ZERO
+    if joins_rows:
+        carry = word > 0 and is_foreground(values[64 * word - 1], background, mode)
+        before = ((found << ONE) | (ONE if carry else ZERO)) & ~band(64 * word, row, 1, comb)
+    starts = found & (changes | ~before)
+    planes[word + 1, FOREGROUND] = found
+    planes[word + 1, STARTS] = starts
+    planes[word + 1, BEFORE] = before
+    return starts | (found & ONE)

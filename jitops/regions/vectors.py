@@ -1,0 +1,90 @@
+"""The CPU's vector operations between elements and bits, as portable LLVM IR.
+
+LLVM does not find these forms in scalar loops. They check no bounds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+# For each byte of run starts: how many runs after the first element's each element lies.
+RUNS_AHEAD = np.array(
+    [[(byte & (2 << k) - 2).bit_count() for k in range(8)] for byte in range(256)], np.uint8
+).ravel()
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
+    return builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+    return builder.load(_address(context, builder, kind, array, at, lanes), align=1)
+
+
+def _splat(builder: Any, x: Any, lanes: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(x.type, lanes)(None), x, _I32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
+
+
+def _unequal(builder: Any, a: Any, b: Any) -> Any:
+    integers = isinstance(a.type.element, ir.IntType)
+    compare = builder.icmp_unsigned if integers else builder.fcmp_unordered
+    return builder.bitcast(compare("!=", a, b), _I64)
+
+
+@intrinsic
+def differ_from(typing: Any, array: Any, at: Any, value: Any) -> Any:
+    """The bits ``array[at + k] != value``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        elements = _load(context, builder, array, args[0], args[1], 64)
+        return _unequal(builder, elements, _splat(builder, args[2], 64))
+
+    return types.uint64(array, types.int64, array.dtype), build
+
+
+@intrinsic
+def differ(typing: Any, array: Any, at: Any, other: Any) -> Any:
+    """The bits ``array[at + k] != array[other + k]``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _unequal(
+            builder, *(_load(context, builder, array, args[0], i, 64) for i in args[1:])
+        )
+
+    return types.uint64(array, types.int64, types.int64), build
+
+
+@intrinsic
+def paint_eight(
+    typing: Any, out: Any, at: Any, table: Any, run: Any, ahead: Any, start: Any, bits: Any
+) -> Any:
+    """``out[at + k] = table[run + ahead[start + k]]`` where bit `k` is set, else 0, for k < 8.
+
+    It reads ``table[run : run + 8]``.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        choices = _load(context, builder, table, args[2], args[3], 8)
+        lanes = ir.VectorType(_I32, 8)
+        picks = builder.zext(_load(context, builder, ahead, args[4], args[5], 8), lanes)
+        picked = zeros = choices.type(None)
+        for lane in map(_I32, range(8)):  # becomes one permutation where the CPU has it
+            choice = builder.extract_element(choices, builder.extract_element(picks, lane))
+            picked = builder.insert_element(picked, choice, lane)
+        flags = _splat(builder, builder.trunc(args[6], _I32), 8)
+        flags = builder.and_(flags, lanes([1 << k for k in range(8)]))
+        painted = builder.select(builder.icmp_unsigned("!=", flags, lanes(None)), picked, zeros)
+        builder.store(painted, _address(context, builder, out, args[0], args[1], 8), align=1)
+
+    index = types.int64
+    return types.void(out, index, table, index, ahead, index, types.uint64), build

@@ -1,0 +1,131 @@
+"""Images as streams of bits, 64 elements to a word: the rules that both devices share.
+
+The stream ignores the ends of rows, so a thin image fills its words as well as a wide one. A *run*
+is a stretch of foreground within one row whose elements are known to belong together.
+
+``planes[w + 1]`` describes word `w`. Row 0 is zeros, and stands for what precedes the image.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitops._core.compile import rule
+from jitops._core.kinds import Array
+from jitops._core.layout import dense
+
+U = np.uint64
+ZERO, ONE, ALL = U(0), U(1), U(2**64 - 1)
+
+# The columns of `planes`. BEFORE marks the elements whose left neighbour is foreground.
+FOREGROUND, STARTS, BEFORE, SPARE = range(4)
+# The columns of a table of links. From BANDS on, each four are the arguments of `band`.
+DISTANCE, WIDE, END, BANDS = range(4)
+# What the background is.
+A_VALUE, NAN, NOTHING = range(3)
+
+UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Source(NamedTuple):
+    """An image as the kernels that pack it take it."""
+
+    values: Array  # flat; integers are viewed as unsigned, which halves the signatures
+    background: Any  # a scalar of the same dtype
+    mode: int
+
+
+@functools.lru_cache(maxsize=256)
+def _background(dtype: np.dtype[Any], value: float | None) -> tuple[Any, int]:
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            rounded = dtype.type(value or 0)
+        if value is None or (np.isinf(rounded) and not math.isinf(value)):
+            return rounded, NOTHING
+        return rounded, NAN if math.isnan(value) else A_VALUE
+    unsigned = UNSIGNED[dtype.itemsize].type
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if value is None or not low <= value <= high or value != int(value):
+        return unsigned(0), NOTHING
+    return unsigned(int(value) % (1 << 8 * dtype.itemsize)), A_VALUE
+
+
+def source_of(image: Array, background: float | None) -> Source:
+    """`image` for packing. A `background` that its dtype cannot hold matches nothing."""
+    value, mode = _background(image.dtype, background)
+    flat = dense(image).ravel()
+    if flat.dtype == np.float16:
+        return Source(flat.astype(np.float32), np.float32(value), mode)
+    return Source(flat.view(value.dtype), value, mode)
+
+
+@functools.lru_cache(maxsize=256)
+def comb_of(period: int) -> int:
+    """A word with every `period`-th bit set, as a signed integer."""
+    word = sum(1 << bit for bit in range(0, 64, period))
+    return word - (word >> 63 << 64)
+
+
+@rule
+def is_foreground(x: Any, background: Any, mode: int) -> bool:
+    return x != background if mode == A_VALUE else mode == NOTHING or x == x
+
+
+@rule
+def low_bits(count: int) -> Any:
+    """A word with its lowest `count` bits set. `count` may be any integer."""
+    return ALL if count >= 64 else (ONE << U(max(count, 0))) - ONE
+
+
+@rule
+def band_from(phase: int, period: int, width: int, comb: int) -> Any:
+    """The bits `k` for which ``(phase + k) % period < width``; `comb` is ``comb_of(period)``."""
+    head = low_bits(width - phase)
+    if period - phase >= 64:
+        return head
+    teeth = U(comb) << U(period - phase)
+    return head | ((teeth << U(width) if width < 64 else ZERO) - teeth)
+
+
+@rule
+def band(position: int, period: int, width: int, comb: int) -> Any:
+    return band_from(np.int64(U(position) % U(period)), period, width, comb)
+
+
+@rule
+def inside(links: Any, link: int, word: int) -> Any:
+    """The elements of a word from which a link does not leave the image."""
+    mask = ALL
+    for at in range(BANDS, links[link, END], 4):
+        position = 64 * word + links[link, at]
+        mask &= band(position, links[link, at + 1], links[link, at + 2], links[link, at + 3])
+    return mask
+
+
+@rule
+def window(planes: Any, plane: int, position: int) -> Any:
+    """The 64 bits of a plane from `position` on, which is at least -64."""
+    row, shift = U((position >> 6) + 1), U(position & 63)
+    return (planes[row, plane] >> shift) | (planes[row + ONE, plane] << ONE << (U(63) - shift))
+
+
+@rule
+def contacts(planes: Any, word: int, distance: int, wide: int) -> tuple[Any, Any, Any]:
+    """Where the runs of a word first touch the runs that lie `distance` elements earlier.
+
+    With ``j = i - distance``, bit `i` of the three masks stands for the pairs ``(i, j)``,
+    ``(i, j - 1)`` and ``(i - 1, j)``. The last two are corners, which only a `wide` link has.
+    """
+    row, there = U(word + 1), 64 * word - distance
+    ours, our_starts = planes[row, FOREGROUND], planes[row, STARTS]
+    theirs, their_starts = window(planes, FOREGROUND, there), window(planes, STARTS, there)
+    facing = ours & theirs & (our_starts | their_starts)
+    if not wide:
+        return facing, ZERO, ZERO
+    left = our_starts & window(planes, BEFORE, there) & (their_starts | ~theirs)
+    right = their_starts & planes[row, BEFORE] & (our_starts | ~ours)
+    return facing, left, right
