@@ -1,3 +1,29 @@
 """Moments and normalization."""
 
-__all__: list[str] = []
+from jitops.stats.exponentials import log_softmax, logsumexp, softmax
+from jitops.stats.norms import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+    standardize,
+    weight_norm,
+)
+from jitops.stats.variance import moments, normalize_moments, sufficient_statistics
+
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "moments",
+    "normalize_moments",
+    "rms_norm",
+    "softmax",
+    "standardize",
+    "sufficient_statistics",
+    "weight_norm",
+]

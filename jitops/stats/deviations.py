@@ -1,0 +1,172 @@
+"""Means and variances of plain arrays, from float64 sums of deviations from a pivot.
+
+With a pivot p, the variance is ``mean((x - p)**2) - mean(x - p)**2``. The subtraction cancels as
+far as p lies from the mean, in standard deviations; for a pivot that is one of n elements, that is
+under sqrt(n). So one pass around each group's first element is enough unless n is large for the
+result's precision, and then a second pass around the mean repairs it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jitops._core.compile import FUSE, rule
+from jitops._core.dispatch import Variants
+from jitops._core.kinds import Array, array_module
+from jitops.stats.arrange import Shape, reduction
+from jitops.stats.fold_loops import Fold
+from jitops.stats.folds import fold_over
+
+f64 = np.float64
+ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data
+SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
+_ROUNDING = 2.0**-50
+_NANS = (math.nan, math.nan)
+
+
+@rule
+def usable(pivot: Any) -> Any:
+    """`pivot` as a float64, or 0 for one that would turn every deviation into NaN."""
+    return f64(pivot) if abs(f64(pivot)) < np.inf else f64(0)
+
+
+@rule
+def mean_and_scatter(pivot: Any, linear: Any, squares: Any, count: Any) -> Any:
+    """The mean, and the sum of squared deviations from it, given the sums around `pivot`."""
+    drift = linear / count
+    scatter = squares - linear * drift
+    if squares == np.inf and abs(linear) < np.inf:
+        scatter = squares
+    elif scatter <= _ROUNDING * squares:
+        scatter = f64(0)
+    return pivot + drift, scatter
+
+
+@rule
+def _variance(scatter: Any, count: Any, correction: Any) -> Any:
+    return scatter / (count - correction) if count > correction else f64(np.nan)
+
+
+@rule(fastmath=FUSE)
+def _deviation(x: Any, pivot: Any, correction: Any) -> Any:
+    d = f64(x) - usable(pivot)
+    return d, d * d
+
+
+@rule(fastmath=FUSE)
+def _integer_deviation(x: Any, pivot: Any, correction: Any) -> Any:
+    # Subtracted before rounding, since float64 cannot hold every 64-bit integer.
+    distance = f64(np.uint64(max(x, pivot)) - np.uint64(min(x, pivot)))
+    return -distance if x < pivot else distance, distance * distance
+
+
+@rule
+def _finish(sums: Any, count: int, x: Any, pivot: Any, correction: Any) -> Any:
+    mean, scatter = mean_and_scatter(usable(pivot), sums[0], sums[1], f64(count))
+    return mean, _variance(scatter, f64(count), correction)
+
+
+@rule(fastmath=FUSE)
+def _weighted_deviation(x: Any, pivot: Any, weight: Any, skip_nan: bool, correction: Any) -> Any:
+    w = f64(np.nan) if weight < 0 else f64(weight)
+    w = f64(0) if skip_nan & (x != x) else w
+    d = f64(0) if w == 0 else f64(x) - usable(pivot)
+    return w * d, w * d * d, w
+
+
+@rule
+def _weighted_finish(
+    sums: Any, count: int, x: Any, pivot: Any, weight: Any, skip_nan: bool, correction: Any
+) -> Any:
+    mean, scatter = mean_and_scatter(usable(pivot), sums[0], sums[1], sums[2])
+    return mean, _variance(scatter, sums[2], correction), sums[2]
+
+
+@rule(fastmath=FUSE)
+def _shifted(x: Any, shift: Any) -> Any:
+    d = f64(x) - f64(shift)
+    return d, d * d
+
+
+_AROUND_FIRST = Fold(_deviation, 2, _NANS, _finish, pinned=1)
+_AROUND_FIRST_INTEGER = _AROUND_FIRST._replace(term=_integer_deviation)
+_AROUND = _AROUND_FIRST._replace(pinned=None)
+_WEIGHTED = Fold(_weighted_deviation, 3, (*_NANS, 0.0), _weighted_finish)
+SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0))
+
+
+@Variants
+def _cancels(first: Array, mean: Array, var: Array) -> bool:
+    """Whether any pivot was so far from its mean that a second pass would gain digits."""
+    with np.errstate(all="ignore"):
+        return bool((np.square(first - mean) > 64 * var).any())
+
+
+_cancels.defcuda(lambda first, mean, var: True)  # cheaper than waiting to find out
+
+
+def short_tail(shape: Shape, axes: Shape) -> Shape:
+    """The last axes, if they are reduced but short, and a kept axis parts them from long ones.
+
+    Such are the channels of a group in a channels-last image. Loops run far better if they first
+    treat these axes as kept.
+    """
+    kept = [axis for axis, n in enumerate(shape) if axis not in axes and n != 1]
+    tail = tuple(axis for axis in axes if kept and axis > kept[-1])
+    inner = math.prod(shape[axis] for axis in tail)
+    return tail if 1 < inner < 4 * SHORT and reduction(shape, axes).length >= SHORT * inner else ()
+
+
+def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple[Array, ...]:
+    """The mean and the variance over `axes`, which are kept with length 1."""
+    length = reduction(x.shape, axes).length
+    if x.itemsize == 8 and x.dtype.kind != "f":
+        return fold_over(_AROUND_FIRST_INTEGER, axes, dtype, x, x, correction)
+    if x.size > SHORT**3 and length > correction and (tail := short_tail(x.shape, axes)):
+        return _moments_by_tail(x, axes, tail, length / (length - correction), dtype)
+    mean, var = fold_over(_AROUND_FIRST, axes, dtype, x, x, correction)
+    if length > ONE_PASS[4 if x.dtype == np.float32 else 8]:
+        first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+        if _cancels(first, mean, var):
+            return fold_over(_AROUND, axes, dtype, x, mean, correction)
+    return mean, var
+
+
+def _moments_by_tail(
+    x: Array, axes: Shape, tail: Shape, factor: float, dtype: Any
+) -> tuple[Array, Array]:
+    """The variance is the mean of the parts' variances plus the variance of their means."""
+    outer = axes[: -len(tail)]
+    if x.dtype == np.float32:
+        means, within = plain_moments(x, outer, 0.0, f64)
+        mean, between = plain_moments(means, tail, 0.0, f64)
+        var = within.mean(tail, keepdims=True) + between
+    else:  # float64 means would round away a part of their differences
+        pivot = plain_moments(plain_moments(x, outer, 0.0, f64)[0], tail, 0.0, f64)[0]
+        sums = fold_over(SHIFTED_SUMS, outer, f64, x, spread(pivot, x.shape, tail))
+        length = reduction(x.shape, axes).length
+        drift, square = (each.sum(tail, keepdims=True) / length for each in sums)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean, var = pivot, np.maximum(square - drift * drift, 0)
+    with np.errstate(over="ignore"):
+        return mean.astype(dtype), (var * factor).astype(dtype)
+
+
+def spread(statistic: Array, shape: Shape, tail: Shape) -> Array:
+    """A copy of `statistic` that is repeated along the `tail` axes of `shape`."""
+    full = tuple(shape[axis] if axis in tail else n for axis, n in enumerate(statistic.shape))
+    return np.broadcast_to(statistic, full).copy()
+
+
+def weighted_moments(
+    x: Array, weights: Array, axes: Shape, skip_nan: bool, correction: float
+) -> tuple[Array, ...]:
+    """The mean, the variance and the total weight, in float64. `weights` may be None."""
+    # No element is a safe pivot here, as any may be left out: the first pass only finds the mean.
+    rest = (1.0 if weights is None else weights, skip_nan, correction)
+    origin = array_module(x).zeros(reduction(x.shape, axes).kept)
+    mean = fold_over(_WEIGHTED, axes, f64, x, origin, *rest)[0]
+    return fold_over(_WEIGHTED, axes, f64, x, mean, *rest)

@@ -1,0 +1,233 @@
+"""The loops of a `Fold`, generated for each pattern of operands.
+
+A task reduces one part of one group (of a tile of groups, in `COLUMNS`). If groups have several
+parts, tasks leave their totals in `partial`, and the same loop runs again, `merging` them.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitops._core.compile import kernel, rule
+from jitops._core.cuda import cuda_kernel
+from jitops.stats.teams import BATCH, STRETCH, join_team, team_reducer
+from jitops.stats.vectors import STACK_DOUBLES, larger, plus, stack_doubles
+
+TILE = STACK_DOUBLES // 4  # columns in one task; their totals stay in the first-level cache
+
+
+class Fold(NamedTuple):
+    """A reduction: `width` float64 totals, at most 4, of ``term(*operands)`` over each group.
+
+    ``finish(totals, count, *operands)``, given the operands of the group's first element, turns
+    them into the results.
+    """
+
+    term: Callable[..., Any]
+    width: int
+    empty: tuple[float, ...]  # the results for a group with no elements
+    finish: Callable[..., Any] | None = None
+    largest: bool = False  # the totals are maxima, not sums
+    pinned: int | None = None  # an operand that stays at each group's first element
+
+
+class Moves(NamedTuple):
+    """Whether an array operand moves along the last kept axis, and along the last reduced one."""
+
+    kept: bool
+    reduced: bool
+
+
+@rule
+def _offset(position: int, sizes: Any, steps: Any, operand: int) -> int:
+    """Where an operand keeps the element at a flat `position` among the axes of `sizes`."""
+    axis, offset = len(sizes) - 1, 0
+    while position >= sizes[axis]:  # most positions need no division
+        outer = np.int64(np.uint64(position) // np.uint64(sizes[axis]))
+        offset += (position - outer * sizes[axis]) * steps[operand * len(sizes) + axis]
+        position, axis = outer, axis - 1
+    return offset + position * steps[operand * len(sizes) + axis]
+
+
+# A line with $k is repeated for each array operand, with $w for each total, with $r for each result.
+_SIGNATURE = "merging, split, kept, kept_steps, reduced, reduced_steps, partial, {outs}, {names}"
+
+# For groups whose last axis is the array's, so that neighbours in memory are summed.
+ROWS = """
+def loop(lo, hi, {signature}):
+    groups, count, parts, span = split
+    part, group = divmod(lo, groups)
+    for _ in range(lo, hi):
+        base$k = offset(group, kept, kept_steps, $k)
+        total$w = float64(START)
+        done, stop = part * span, 0 if merging else min(part * span + span, count)
+        within = done % reduced[-1] if part else 0
+        while done < stop:
+            n = min(reduced[-1] - within, stop - done, STRETCH)
+            at$k = base$k + offset(done, reduced, reduced_steps, $k)
+            run$w = START
+            for j in range(n):
+                terms = term({along_row})
+                run$w = combine(run$w, terms[$w])
+            total$w = combine(total$w, run$w)
+            done, within = done + n, within + n if within + n < reduced[-1] else 0
+        for other in range(parts if merging else 0):
+            total$w = combine(total$w, partial[(other * WIDTH + $w) * groups + group])
+        if parts > 1 and not merging:
+            partial[(part * WIDTH + $w) * groups + group] = total$w
+        else:
+            results = {finish}
+            out$r[uint64(group)] = results[$r]
+        part, group = (part, group + 1) if group + 1 < groups else (part + 1, 0)
+"""
+
+# For groups that lie side by side. Four rows at a time save most loads and stores of the totals.
+COLUMNS = """
+def loop(lo, hi, {signature}):
+    groups, count, parts, span = split
+    totals = stack_doubles()
+    tiles = (kept[-1] + TILE - 1) // TILE
+    step$k = reduced_steps[($k + 1) * len(reduced) - 1]
+    for task in range(lo, hi):
+        part, place = divmod(task, groups // kept[-1] * tiles)
+        line, tile = divmod(place, tiles)
+        first, n = line * kept[-1] + tile * TILE, min(TILE, kept[-1] - tile * TILE)
+        base$k = offset(first, kept, kept_steps, $k)
+        for j in range(n):
+            totals[$w * TILE + j] = START
+        done, stop = part * span, 0 if merging else min(part * span + span, count)
+        while done < stop:
+            rows = min(reduced[-1] - done % reduced[-1], stop - done)
+            at$k = base$k + offset(done, reduced, reduced_steps, $k)
+            for block in range(rows >> 2):
+                for j in range(n):
+                    run$w = START
+                    for below in range(4):
+                        i = 4 * block + below
+                        terms = term({across})
+                        run$w = combine(run$w, terms[$w])
+                    totals[$w * TILE + j] = combine(totals[$w * TILE + j], run$w)
+            for i in range(rows & -4, rows):
+                for j in range(n):
+                    terms = term({across})
+                    totals[$w * TILE + j] = combine(totals[$w * TILE + j], terms[$w])
+            done += rows
+        for other in range(parts if merging else 0):
+            for j in range(n):
+                left = uint64(other * WIDTH * groups + first + j)
+                right$w = partial[left + uint64($w * groups)]
+                totals[$w * TILE + j] = combine(totals[$w * TILE + j], right$w)
+        if parts > 1 and not merging:
+            for j in range(n):
+                partial[uint64((part * WIDTH + $w) * groups + first + j)] = totals[$w * TILE + j]
+        else:
+            for j in range(n):
+                total$w = totals[$w * TILE + j]
+                results = {finish_column}
+                out$r[uint64(first + j)] = results[$r]
+"""
+
+# A team for each task. Groups that lie side by side get teams of one, which read side by side.
+TEAMS = """
+def loop(tasks, lanes, {signature}):
+    groups, count, parts, span = split
+    task, (lane, _) = join_team(tasks, lanes)
+    part = int64(uint64(task) // uint64(groups)) if task >= groups else 0
+    group = task - part * groups
+    base$k = offset(group, kept, kept_steps, $k)
+    step$k = reduced_steps[($k + 1) * len(reduced) - 1]
+    total$w = float64(START)
+    done, stop = part * span, 0 if merging else min(part * span + span, count)
+    within = int64(uint64(done) % uint64(reduced[-1])) if part else 0
+    while done < stop:
+        n = min(reduced[-1] - within, stop - done)
+        at$k = base$k + offset(done, reduced, reduced_steps, $k)
+        start = lane
+        while start + (BATCH - 1) * lanes < n:
+            run$w = START
+            for later in range(BATCH):
+                i = start + later * lanes
+                terms = term({down})
+                run$w = combine(run$w, terms[$w])
+            total$w = combine(total$w, float64(run$w))
+            start += BATCH * lanes
+        while start < n:
+            i = start
+            terms = term({down})
+            total$w = combine(total$w, float64(terms[$w]))
+            start += lanes
+        done, within = done + n, 0
+    if merging:
+        for other in range(lane, parts, lanes):
+            total$w = combine(total$w, partial[uint64(($w * groups + group) * parts + other)])
+    total$w = across_team(total$w, lanes)
+    if lane == 0:
+        if parts > 1 and not merging:
+            partial[uint64(($w * groups + group) * parts + part)] = total$w
+        else:
+            results = {finish}
+            out$r[uint64(group)] = results[$r]
+"""
+
+
+def _repeat_lines(source: str, **values: Any) -> str:
+    lines = []
+    for line in source.splitlines():
+        found = re.search(r"\$(\w)", line)
+        lines += [line.replace(found[0], str(v)) for v in values[found[1]]] if found else [line]
+    return "\n".join(lines)
+
+
+@functools.cache
+def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> Any:
+    """The kernel of a template. In `pattern`, None stands for an operand that is a number."""
+
+    def reads(start: str, kept: str = "", reduced: str = "") -> str:
+        return ", ".join(
+            f"x{k}[uint64({start}{k}{kept * how.kept}{reduced.format(k=k) * how.reduced})]"
+            if how
+            else f"x{k}"
+            for k, how in enumerate(pattern)
+        )
+
+    def finish(operands: str) -> str:
+        totals = "".join(f"total{w}, " for w in range(fold.width))
+        return f"finish(({totals}), count, {operands})" if fold.finish else f"({totals})"
+
+    results = range(len(fold.empty))
+    source = template.format(
+        signature=_SIGNATURE.format(
+            outs=", ".join(f"out{r}" for r in results),
+            names=", ".join(f"x{k}" for k in range(len(pattern))),
+        ),
+        along_row=reads("at", reduced=" + j"),
+        across=reads("at", " + j", " + i * step{k}"),
+        down=reads("at", reduced=" + i * step{k}"),
+        finish=finish(reads("base")),
+        finish_column=finish(reads("base", " + j")),
+    )
+    combine = larger if fold.largest else plus
+    namespace = {
+        "__name__": __name__,
+        "term": fold.term,
+        "finish": fold.finish,
+        "combine": combine,
+        "across_team": team_reducer(combine),
+        "START": np.float32(-np.inf if fold.largest else 0),  # float64 terms widen it
+        "WIDTH": fold.width,
+        "BATCH": BATCH,
+        "STRETCH": STRETCH,
+        "TILE": TILE,
+        "offset": _offset,
+        "join_team": join_team,
+        "stack_doubles": stack_doubles,
+        **{kind.__name__: kind for kind in (np.int64, np.uint64, np.float64)},
+    }
+    arrays = [k for k, how in enumerate(pattern) if how]
+    exec(_repeat_lines(source, k=arrays, w=range(fold.width), r=results), namespace)
+    return (cuda_kernel if template is TEAMS else kernel)(namespace["loop"])

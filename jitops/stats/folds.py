@@ -1,0 +1,140 @@
+"""Reductions of a rule over any axes of broadcast operands, with no temporary of their size.
+
+How the work is divided depends on the shapes and the GPU alone, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitops._core.cuda import BLOCK, WARP, blocks_for
+from jitops._core.dispatch import Variants
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import dense
+from jitops._core.threads import run_ranges
+from jitops.stats.arrange import Shape, reduction
+from jitops.stats.fold_loops import COLUMNS, ROWS, TEAMS, TILE, Fold, Moves, loop_for
+from jitops.stats.teams import ITEMS, lanes_for, launch_teams
+
+PART = 1 << 16  # the fewest elements worth a CPU task of their own
+PART_ROWS = 512  # and the fewest of each group, which keeps the partial totals small
+_ENOUGH_TASKS = 256
+_NO_PARTIALS = np.empty(0)
+
+
+class _Plan(NamedTuple):
+    fold: Fold
+    pattern: tuple[Moves | None, ...]
+    tables: tuple[Shape, Shape, Shape, Shape]  # sizes and steps of the kept, then reduced, axes
+    groups: int
+    length: int
+    beside: int  # how many groups lie side by side in memory
+
+
+def _table(axes: list[tuple[int, Shape]], operands: int) -> tuple[Shape, Shape]:
+    """The sizes of `axes`, and each operand's steps along them, merging the axes that allow it."""
+    merged: list[tuple[int, Shape]] = []
+    for size, steps in axes:
+        if merged and merged[-1][1] == tuple(size * step for step in steps):
+            size *= merged.pop()[0]
+        merged.append((size, steps))
+    # Nearly every call fits two axes, so padding to two lets them share a compiled loop.
+    merged = [(1, (0,) * operands)] * (2 - len(merged)) + merged
+    return (
+        tuple(size for size, _ in merged),
+        tuple(steps[k] for k in range(operands) for _, steps in merged),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(fold: Fold, axes: Shape, shapes: tuple[Shape | None, ...]) -> _Plan:
+    shape = shapes[0] or ()
+
+    def step(k: int, axis: int) -> int:
+        own = shapes[k]
+        still = own is None or own[axis] == 1 or (k == fold.pinned and axis in axes)
+        return 0 if still or own is None else math.prod(own[axis + 1 :])
+
+    real = [axis for axis, size in enumerate(shape) if size != 1]
+    described = {a: (shape[a], tuple(step(k, a) for k in range(len(shapes)))) for a in real}
+    kept, kept_steps = _table([described[a] for a in real if a not in axes], len(shapes))
+    reduced, reduced_steps = _table([described[a] for a in real if a in axes], len(shapes))
+    beside = kept[-1] if real and real[-1] not in axes else 1
+    pattern = tuple(
+        None
+        if own is None
+        else Moves(
+            beside > 1 and kept_steps[(k + 1) * len(kept) - 1] > 0,
+            reduced_steps[(k + 1) * len(reduced) - 1] > 0,
+        )
+        for k, own in enumerate(shapes)
+    )
+    tables = kept, kept_steps, reduced, reduced_steps
+    return _Plan(fold, pattern, tables, math.prod(kept), math.prod(reduced), beside)
+
+
+def _split(plan: _Plan, parts: int) -> tuple[int, int, int, int]:
+    """The loops' `split` for at most this many parts of each group, none of them empty."""
+    span = -(-plan.length // max(parts, 1))
+    return plan.groups, plan.length, -(-plan.length // span), span
+
+
+@Variants
+def _run(x: Array, plan: _Plan, arrays: list[Array]) -> None:
+    loop = loop_for(COLUMNS if plan.beside > 1 else ROWS, plan.fold, plan.pattern)
+    tasks = plan.groups // plan.beside * -(-plan.beside // TILE)
+    if x.size <= PART:
+        split = plan.groups, plan.length, 1, plan.length
+        loop(0, tasks, False, split, *plan.tables, _NO_PARTIALS, *arrays)
+        return
+    shortest = max(PART_ROWS, PART // min(plan.beside, TILE))
+    split = _split(plan, min(plan.length // shortest, -(-_ENOUGH_TASKS // tasks)))
+    parts = split[2]
+    partial = np.empty(parts * plan.fold.width * plan.groups) if parts > 1 else _NO_PARTIALS
+    args = (split, *plan.tables, partial, *arrays)
+    run_ranges(loop, tasks * parts, x.size, False, *args)
+    if parts > 1:
+        run_ranges(loop, tasks, partial.size, True, *args)
+
+
+@_run.defcuda
+def _run_cuda(x: Array, plan: _Plan, arrays: list[Array]) -> None:
+    pattern = tuple(how and Moves(False, how.reduced) for how in plan.pattern)
+    loop = loop_for(TEAMS, plan.fold, pattern)
+    lanes = 1 if 2 * plan.beside >= WARP else lanes_for(plan.tables[2][-1])
+    resident = blocks_for(x.size) * BLOCK
+    split = _split(plan, min(resident // (plan.groups * lanes), plan.length // (lanes * ITEMS)))
+    parts = split[2]
+    partial = array_module(x).empty(parts * plan.fold.width * plan.groups if parts > 1 else 1)
+    args = (split, *plan.tables, partial, *arrays)
+    launch_teams(loop, plan.groups * parts, lanes, False, *args)
+    if parts > 1:  # few threads take part, so each gets few totals to wait for
+        launch_teams(loop, plan.groups, lanes_for(parts * ITEMS // 4), True, *args)
+
+
+def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tuple[Array, ...]:
+    """The results of `fold` over `axes` of `x`, as arrays of `dtype` that keep those axes.
+
+    `others` are numbers, or arrays with as many dimensions as `x` that broadcast to it.
+    """
+    xp, kept = array_module(x), reduction(x.shape, axes).kept
+    if not x.size:
+        return tuple(xp.full(kept, value, dtype) for value in fold.empty)
+    results = tuple([xp.empty(kept, dtype) for _ in fold.empty])
+    flat = dense(x).ravel()
+    arrays, shapes = [*[out.ravel() for out in results], flat], [x.shape]
+    for other in others:
+        if other is x or not isinstance(other, xp.ndarray):
+            arrays.append(flat if other is x else other)
+            shapes.append(x.shape if other is x else None)
+            continue
+        if 0 in other.strides:  # a broadcast view: read its memory, not its expansion
+            other = other[tuple(slice(None if stride else 1) for stride in other.strides)]
+        arrays.append(dense(other).ravel())
+        shapes.append(other.shape)
+    _run(x, _plan(fold, axes, tuple(shapes)), arrays)
+    return results

@@ -1,0 +1,107 @@
+"""Scalar rules in forms that LLVM turns into vector instructions on the CPU."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jitops._core.compile import FUSE, REORDER, rule, variant
+from jitops._core.scalar import exp
+
+STACK_DOUBLES = 4096
+
+
+@intrinsic
+def stack_doubles(context: Any) -> Any:
+    """A pointer to `STACK_DOUBLES` float64 values on the stack, which can alias no argument."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, ir.DoubleType(), size=STACK_DOUBLES)
+
+    return types.CPointer(types.float64)(), build
+
+
+@rule(fastmath=REORDER)
+def plus(total: Any, x: Any) -> Any:
+    """An addition that a loop may reorder."""
+    return total + x
+
+
+@intrinsic
+def _ordered_max(context: Any, a: Any, b: Any) -> Any:
+    """The maximum of two floats that are not NaN; only with that promise is it a reduction."""
+    wide = context.unify_types(a, b)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = ("nnan", "nsz")
+        return builder.select(builder.fcmp_ordered(">", *args, flags=flags), *args, flags=flags)
+
+    return wide(wide, wide), build
+
+
+@rule
+def larger(top: Any, x: Any) -> Any:
+    """The maximum of `top`, which is not NaN, and `x`, which is passed over if it is."""
+    return x if x > top else top
+
+
+@variant(larger, "cpu")
+def _larger_cpu(top: Any, x: Any) -> Any:
+    lowest = np.float32(-np.inf)
+    return lambda top, x: _ordered_max(top, x if x > lowest else lowest)
+
+
+@intrinsic
+def _power_of_two(context: Any, x: Any) -> Any:
+    """The float whose exponent field is the low bits of `x`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(x.bitwidth)
+        fraction_bits = word(23 if x.bitwidth == 32 else 52)
+        return builder.bitcast(
+            builder.shl(builder.bitcast(args[0], word), fraction_bits), args[0].type
+        )
+
+    return x(x), build
+
+
+def _decay_series(real: Any, degree: int, ln2_high: float, ln2_low: float) -> Any:
+    info = np.finfo(real)
+    floor = real((info.minexp - 1) * math.log(2))  # rounds to an exponent field of 0, the float 0
+    rounder = real(1.5 * 2**info.nmant + info.maxexp - 1)  # leaves that field in the low bits
+    log2_e, high, low = real(1 / math.log(2)), real(ln2_high), real(ln2_low)
+    factors = np.array([1 / math.factorial(k) for k in range(degree, -1, -1)], real)
+
+    @rule(fastmath=FUSE)
+    def series(x: Any) -> Any:
+        x = floor if x < floor else x
+        shifted = x * log2_e + rounder
+        n = shifted - rounder
+        r = x - n * high - n * low
+        value = factors[0]
+        for k in range(1, degree + 1):
+            value = value * r + factors[k]
+        return value * _power_of_two(shifted)
+
+    return series
+
+
+_decay32 = _decay_series(np.float32, 7, 0.693359375, math.log(2) - 0.693359375)
+_decay64 = _decay_series(np.float64, 13, 0.6931471803691238, 1.9082149292705877e-10)
+
+
+@rule
+def decay(x: Any) -> Any:
+    """``exp(x)`` for ``x <= 0``. On the CPU a result below the normal floats may be 0."""
+    return exp(x)
+
+
+@variant(decay, "cpu")
+def _decay_cpu(x: Any) -> Any:
+    return (lambda x: _decay32(x)) if x == types.float32 else (lambda x: _decay64(x))
