@@ -10,14 +10,19 @@ from jitops.stats.norms import (
     standardize,
     weight_norm,
 )
+from jitops.stats.running import RunningMoments, Summary
+from jitops.stats.scans import logcumsumexp
 from jitops.stats.variance import moments, normalize_moments, sufficient_statistics
 
 __all__ = [
+    "RunningMoments",
+    "Summary",
     "batch_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "moments",
     "normalize_moments",

@@ -90,4 +90,7 @@ CASES = [
     row("softmax", [(3, 6)], (3, 0)),
     row("log_softmax", [(3, 6)], (0, 6)),
     row("logsumexp", [(3, 6)], (3, 0)),
+    row("logcumsumexp", [(3, 6)], (3, 0)),
+    row("logcumsumexp", [(5, 3)], (0, 3), "reverse", axis=0, reverse=True),
 ]
+TESTED_IN = dict.fromkeys(["RunningMoments", "Summary"], "stats/test_running.py")

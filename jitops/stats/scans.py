@@ -1,0 +1,237 @@
+"""`logcumsumexp`, as a running sum of exponentials that is rescaled whenever its maximum grows.
+
+A sum is a pair (top, total) that stands for ``total * exp(top)``. Totals may be negative, so the
+same scan gives the gradient, and the gradient of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops._core.checks import as_axis, as_bool
+from jitops._core.compile import kernel, rule
+from jitops._core.cuda import BLOCK, FULL_MASK, WARP, blocks_for, cuda, cuda_kernel
+from jitops._core.dispatch import Variants, op
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import as_float, dense
+from jitops._core.scalar import log
+from jitops._core.threads import run_ranges
+from jitops.autodiff.primitive import primitive
+from jitops.stats.arrange import Shape, in_memory_order
+from jitops.stats.teams import join_team, lanes_for, launch_teams
+from jitops.stats.vectors import decay
+
+f32, f64 = np.float32, np.float64
+STEPS = 16  # the fewest steps of a team for which a line is cut into parts on CUDA
+_COST = 16
+
+
+@rule
+def _joined(a: Any, b: Any) -> Any:
+    factor = decay(f32(0) if a[0] == b[0] else -abs(a[0] - b[0]))
+    return (a[0], a[1] + b[1] * factor) if a[0] >= b[0] else (b[0], a[1] * factor + b[1])
+
+
+@rule
+def _place(line: int, geometry: Any) -> Any:
+    """Where the scan of a line starts, its step, and how far its inputs lag behind its results."""
+    n, inner, reverse, exclusive = geometry
+    start = line // inner * n * inner + line % inner
+    return (start + (n - 1) * inner, -inner, exclusive) if reverse else (start, inner, exclusive)
+
+
+# What is scanned and what is stored, given the arrays (exponent, factor, offset).
+
+
+@rule
+def _unit_term(at: Any, arrays: Any) -> Any:
+    return arrays[0][at], arrays[0].dtype.type(1)
+
+
+@rule
+def _logarithm(at: Any, arrays: Any, top: Any, total: Any) -> Any:
+    return top + log(arrays[0].dtype.type(total))
+
+
+@rule
+def _weighted_term(at: Any, arrays: Any) -> Any:
+    exponent = arrays[0][at]
+    return exponent, f32(0) if exponent == -np.inf else arrays[1][at]
+
+
+@rule
+def _rescaled(at: Any, arrays: Any, top: Any, total: Any) -> Any:
+    offset = arrays[2][at]
+    masked = (top == -np.inf) | (offset == -np.inf)
+    return f64(0) if masked else total * decay(arrays[0].dtype.type(top + offset))
+
+
+_LOG_SCAN, _WEIGHTED_SCAN = (_unit_term, _logarithm), (_weighted_term, _rescaled)
+
+
+@functools.cache
+def _line_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
+    @kernel
+    def scan_lines(lo: int, hi: int, geometry: Any, out: Any, *arrays: Any) -> None:
+        for line in range(lo, hi):
+            at, step, lag = _place(line, geometry)
+            state = f64(-np.inf), f64(0)
+            for i in range(geometry[0]):
+                if i >= lag:
+                    top, total = term(np.uint64(at - lag * step), arrays)
+                    state = _joined(state, (f64(top), f64(total)))
+                out[np.uint64(at)] = result(np.uint64(at), arrays, *state)
+                at += step
+
+    return scan_lines
+
+
+@rule
+def _scan_team(pair: Any, lane: int, lanes: int) -> Any:
+    distance = 1
+    while distance < lanes:
+        top = cuda.shfl_up_sync(FULL_MASK, pair[0], distance)
+        total = cuda.shfl_up_sync(FULL_MASK, pair[1], distance)
+        if lane >= distance:
+            pair = _joined((top, total), pair)
+        distance *= 2
+    return pair
+
+
+@functools.cache
+def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
+    @cuda_kernel
+    def scan_teams(
+        tasks: int,
+        lanes: int,
+        geometry: Any,
+        split: Any,
+        totalling: bool,
+        partial: Any,
+        out: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+    ) -> None:
+        """Scan one part of a line from the earlier parts' totals, or only find its own total."""
+        lines, span = split
+        task, (lane, _) = join_team(tasks, lanes)
+        part, line = divmod(task, lines)
+        start, step, lag = _place(line, geometry)
+        state, arrays = (f64(-np.inf), f64(0)), (a, b, c)
+        for earlier in range(0 if totalling else part):
+            slot = 2 * (earlier * lines + line)
+            state = _joined(state, (partial[slot], partial[slot + 1]))
+        last = np.int64(cuda.laneid) | (lanes - 1)
+        for first in range(part * span, part * span + span, lanes):  # as often for every team
+            i = first + lane
+            pair = a.dtype.type(-np.inf), a.dtype.type(0)
+            if lag <= i < geometry[0]:
+                pair = term(np.uint64(start + (i - lag) * step), arrays)
+            pair = _scan_team(pair, lane, lanes)
+            state = _joined(state, (f64(pair[0]), f64(pair[1])))
+            if i < geometry[0] and not totalling:
+                at = np.uint64(start + i * step)
+                out[at] = result(at, arrays, state[0], state[1])
+            if lanes > 1:
+                top = cuda.shfl_sync(FULL_MASK, state[0], last)
+                state = top, cuda.shfl_sync(FULL_MASK, state[1], last)
+        if totalling and lane == 0:
+            partial[2 * task], partial[2 * task + 1] = state
+
+    return scan_teams
+
+
+@Variants
+def _run(out: Array, arrays: Any, geometry: Shape, rules: Any) -> None:
+    lines = out.size // geometry[0]
+    run_ranges(_line_kernel(*rules), lines, _COST * out.size, geometry, out, *arrays)
+
+
+@_run.defcuda
+def _run_cuda(out: Array, arrays: Any, geometry: Shape, rules: Any) -> None:
+    n, inner, *_ = geometry
+    lines, lanes = out.size // n, 1 if 2 * inner >= WARP else min(WARP, lanes_for(n))
+    steps, resident = -(-n // lanes), blocks_for(out.size) * BLOCK
+    # Each part adds up the totals before it, so there are no more parts than steps in one.
+    parts = max(1, min(resident // (lines * lanes), steps // STEPS, math.isqrt(4 * steps)))
+    span = -(-steps // parts) * lanes
+    parts = -(-n // span)
+    partial = array_module(out).empty(2 * parts * lines if parts > 1 else 2)
+    loop, args = _team_kernel(*rules), (partial, out, *arrays)
+    if parts > 1:
+        launch_teams(loop, (parts - 1) * lines, lanes, geometry, (lines, span), True, *args)
+    launch_teams(loop, parts * lines, lanes, geometry, (lines, span), False, *args)
+
+
+def _scan(rules: Any, arrays: Any, axes: Shape, reverse: bool, exclusive: bool) -> Array:
+    shape, (axis,) = arrays[0].shape, axes
+    out = array_module(arrays[0]).empty(shape, arrays[0].dtype)
+    if out.size:
+        geometry = shape[axis], math.prod(shape[axis + 1 :]), int(reverse), int(exclusive)
+        _run(out.ravel(), [dense(each).ravel() for each in arrays], geometry, rules)
+    return out
+
+
+@primitive
+def _logcumsumexp(x: Array, **how: Any) -> Array:
+    return _scan(_LOG_SCAN, (dense(x),) * 3, **how)
+
+
+@primitive
+def _weighted_scan(exponent: Array, factor: Array, offset: Array, **how: Any) -> Array:
+    """Element j is the sum of ``factor[i] * exp(exponent[i] + offset[j])`` over the i up to j."""
+    return _scan(_WEIGHTED_SCAN, (exponent, factor, offset), **how)
+
+
+def _backwards(exponent: Array, factor: Array, offset: Array, reverse: bool, **how: Any) -> Array:
+    return _weighted_scan(exponent, factor, offset, reverse=not reverse, **how)
+
+
+_logcumsumexp.defvjp(lambda g, y, x, **how: _backwards(np.where(y == -np.inf, y, -y), g, x, **how))
+
+
+@_weighted_scan.defvjp_joint
+def _weighted_scan_gradients(
+    needed: Any, g: Array, out: Array, exponent: Array, factor: Array, offset: Array, **how: Any
+) -> Any:
+    by_factor = _backwards(offset, g, exponent, **how)
+    return np.where(exponent == -np.inf, 0, factor) * by_factor, by_factor, g * out
+
+
+@op("x")
+def logcumsumexp(
+    x: Array, axis: int = -1, *, reverse: bool = False, exclusive: bool = False
+) -> Array:
+    """Return ``log(cumsum(exp(x)))`` along an axis, with neither overflow nor underflow.
+
+    An entry of -inf is masked, and gets a gradient of 0. It does not wait for the GPU.
+
+    Parameters
+    ----------
+    x : array
+    axis : int
+    reverse : bool
+        Sum from each element to the end.
+    exclusive : bool
+        Leave each element out of its own sum, so that the first is -inf.
+
+    Examples
+    --------
+    >>> jo.logcumsumexp(np.array([120.0, 0.0, -1.0]), reverse=True).round(3)
+    array([120.   ,   0.313,  -1.   ])
+    >>> jo.logcumsumexp(np.array([2.0, -np.inf, 7.0]), exclusive=True)
+    array([-inf,   2.,   2.])
+    """
+    return in_memory_order(
+        _logcumsumexp,
+        as_float(x),
+        axes=(as_axis(axis, x.ndim),),
+        reverse=as_bool("reverse", reverse),
+        exclusive=as_bool("exclusive", exclusive),
+    )
