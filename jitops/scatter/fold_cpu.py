@@ -24,34 +24,49 @@ CACHED = 1 << 15  # elements of a table that stay in a core's cache
 WIDE = 8  # elements of a row that is worth moving as a whole
 SPARSE = 8  # slots for each item, above which no pass over the table is affordable
 _FIXED_PARTS = 8
-_RUN = 8  # neighbours that are tested for having one id
+_TILE = 512  # values between two looks at whether the ids come in runs
+
+
+@rule
+def _has_long_runs(ids: Any, start: int) -> bool:
+    alike = 0
+    for at in range(start, start + 64, 8):
+        alike += ids[u64(at)] == ids[u64(at + 4)]
+    return alike >= 5
 
 
 @functools.cache
-def _streamer(combine: Combine, wide: Any, staged: bool) -> Kernel:
-    """`staged` says that the table's dtype is not `wide`, so each plane is worked on in a copy."""
-    apply, merge = combine.apply, combine.among.apply
+def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
+    """`staged` says that the table's dtype is not `dtype`, so each plane is worked on in a copy."""
+    apply, merge, wide = combine.apply, combine.among.apply, dtype.type
+
+    @rule
+    def stream_runs(table: Any, ids: Any, data: Any, step: Any, first: Any, stop: Any) -> int:
+        """Join each run of one id in a register, or each update would wait for the last store."""
+        missed, i = 0, first
+        while i < stop:
+            slot, run = ids[i], wide(data[i * step])
+            i += u64(1)
+            while i < stop and ids[i] == slot:
+                run = wide(merge(run, wide(data[i * step])))
+                i += u64(1)
+            if u64(np.int64(slot)) < u64(table.size):
+                table[u64(slot)] = apply(table[u64(slot)], run)
+            else:
+                missed += 1
+        return missed
 
     @rule
     def stream_values(table: Any, ids: Any, data: Any, step: Any) -> int:
-        missed, n = 0, u64(table.size)
-        for start in range(0, ids.size, _RUN):
-            first, stop = u64(start), u64(min(start + _RUN, ids.size))
-            slot = u64(np.int64(ids[first]))
-            # Sorted ids would have each update wait for the one before to be stored.
-            if start + _RUN <= ids.size and ids[first] == ids[stop - u64(1)] and slot < n:
-                differ = False
-                for k in range(1, _RUN - 1):
-                    differ |= ids[first + u64(k)] != ids[first]
-                if not differ:
-                    run = wide(data[first * step])
-                    for k in range(1, _RUN):
-                        run = wide(merge(run, wide(data[(first + u64(k)) * step])))
-                    table[slot] = apply(table[slot], run)
-                    continue
+        missed = 0
+        for start in range(0, ids.size, _TILE):
+            first, stop = u64(start), u64(min(start + _TILE, ids.size))
+            if start + _TILE <= ids.size and _has_long_runs(ids, start):
+                missed += stream_runs(table, ids, data, step, first, stop)
+                continue
             for i in range(first, stop):
                 slot = u64(np.int64(ids[i]))
-                if slot < n:
+                if slot < u64(table.size):
                     table[slot] = apply(table[slot], wide(data[i * step]))
                 else:
                     missed += 1
@@ -98,7 +113,7 @@ def _streamer(combine: Combine, wide: Any, staged: bool) -> Kernel:
 @functools.cache
 def _stream_for(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
     wide = accumulator(combine, dtype)
-    return _streamer(combine, wide.type, wide != dtype)
+    return _streamer(combine, wide, wide != dtype)
 
 
 def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, parts: int) -> int:
@@ -181,8 +196,8 @@ def _group(slots: Slots) -> tuple[Array, Array, Array]:
 
 
 @functools.cache
-def _group_folder(combine: Combine, wide: Any) -> Kernel:
-    apply, only_last = combine.apply, combine is ASSIGN
+def _group_folder(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
+    apply, only_last, wide = combine.apply, combine is ASSIGN, dtype.type
 
     @kernel
     def fold_groups(
@@ -222,7 +237,7 @@ def _group_folder(combine: Combine, wide: Any) -> Kernel:
 def _fold_groups(out: Array, items: Items, slots: Slots, combine: Combine, work: int) -> int:
     distinct, starts, order = _group(slots)
     wide = accumulator(combine, out.dtype)
-    fold_groups = _group_folder(combine, wide.type)
+    fold_groups = _group_folder(combine, wide)
 
     def fold_range(first: int, stop: int) -> None:
         """Fold the groups that start in this range of the order, which balances skewed ids."""

@@ -65,8 +65,8 @@ def _cpu_taker(finish: Rule, keep_own: bool) -> Kernel:
                             out[at + j] = own[at + j] if keep_own else fill
                         missed += 1
             if not plain:
-                for at in range(u64(lo * inner), u64((lo + count) * inner)):
-                    out[at] = finish(out[at], own[at])
+                for q in range(u64(lo * inner), u64((lo + count) * inner)):
+                    out[q] = finish(out[q], own[q])
             lo += count
         return missed
 
