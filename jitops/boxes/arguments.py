@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.checks import as_int, require_integers
+from jitops._core.checks import as_int
 from jitops._core.kinds import Array
 from jitops._core.layout import dense
 
@@ -57,8 +57,6 @@ def as_groups(name: str, groups: Array, boxes: Array) -> Array:
     one_per_box(name, groups, boxes)
     if groups.dtype.kind == "f":  # detectors often return classes as a column of floats
         return (dense(groups, _FLOAT64) + 0.0).view(_INT64)  # the sum makes -0.0 into 0.0
-    if groups.dtype.kind != "b":
-        require_integers(name, groups)
     return dense(groups, _INT64)
 
 
@@ -79,5 +77,16 @@ def rounded(number: float, dtype: np.dtype[Any]) -> Any:
     return dtype.type(number)
 
 
-def nan_error(place: str, names: str = "boxes and scores") -> ValueError:
-    return ValueError(f"{names} must not hold NaN where they take part, got one in {place}")
+def nan_error(place: str) -> ValueError:
+    return ValueError(
+        f"boxes and scores must not hold NaN where they take part, got one in {place}"
+    )
+
+
+def candidates(boxes: Array, scores: Array, floor: Any, where: str = "") -> Array:
+    """The rows with a score above `floor`, whose boxes must be free of NaN. Waits for the GPU."""
+    chosen = scores > floor
+    bad = chosen & np.isnan(boxes).any(1)
+    if bad.any():
+        raise nan_error(f"row {int(bad.argmax())}{where}")
+    return np.flatnonzero(chosen)

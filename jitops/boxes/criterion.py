@@ -114,3 +114,9 @@ def holds_nan(boxes: Any, row: int, width: int) -> Any:
     for k in range(row * width, (row + 1) * width):
         found |= math.isnan(boxes[np.uint64(k)])
     return found
+
+
+@rule
+def precedes(score: Any, index: Any, other_score: Any, other_index: Any) -> Any:
+    """The order of candidates: the better score first, and then the lower index."""
+    return (score > other_score) | ((score == other_score) & (index < other_index))

@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import rule
 from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import empty
 from jitops._core.scalar import popcount
 from jitops._core.warp import thread_count, thread_index
 from jitops.boxes.arithmetic import u64
-from jitops.boxes.criterion import holds_nan
+from jitops.boxes.criterion import holds_nan, precedes
 
 TILE = 1024
 FAN_IN = 32  # the most tiles that one merge is enough for
@@ -62,11 +61,6 @@ def _compact(
                 base = cuda.shfl_sync(FULL_MASK, base, 0)
                 if chosen:
                     order[0, image, base + popcount(np.uint32(votes & cuda.lanemask_lt()))] = index
-
-
-@rule
-def precedes(score: Any, index: Any, other_score: Any, other_index: Any) -> Any:
-    return (score > other_score) | ((score == other_score) & (index < other_index))
 
 
 @functools.cache

@@ -65,7 +65,8 @@ def _select_cuda(
     if n == 0:
         return kept[0]
     order, state = ranking_cuda.rank(boxes, scores[None], floor)
-    nms_cuda.suppress(boxes, 1 if groups is None else groups, test, order, state, kept)
+    if limit:
+        nms_cuda.suppress(boxes, 1 if groups is None else groups, test, order, state, kept)
     outcome = state.get()[0].tolist()
     if outcome[ranking_cuda.FIRST_NAN]:
         raise nan_error(f"row {n - outcome[ranking_cuda.FIRST_NAN]}")
