@@ -7,7 +7,6 @@ numbers the roots, which makes the result independent of the strips.
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -15,10 +14,10 @@ import numpy as np
 
 from jitops._core.compile import kernel, rule
 from jitops._core.scalar import lowest_bit, popcount
-from jitops._core.threads import run_parts, run_ranges, threads_for
+from jitops._core.threads import run_ranges
 from jitops.regions.links import Plan
 from jitops.regions.numbering import dtype_for
-from jitops.regions.pack import pack
+from jitops.regions.pack import in_strips, pack_strips
 from jitops.regions.vectors import RUNS_AHEAD, paint_eight
 from jitops.regions.words import (
     DISTANCE,
@@ -228,29 +227,16 @@ def _paint(lo: int, hi: int, planes: Any, table: Any, out: Any) -> None:
 
 def _forest(source: Source, plan: Plan, by_value: bool) -> tuple[np.ndarray, np.ndarray]:
     """The planes, with SPARE counting the runs before each word, and each run's parent."""
-    size = source.values.size
-    words, strips = (size + 63) >> 6, threads_for(size)
-    planes = np.empty((words + 1, 4), U)
     bridges = plan.bridges and not by_value
-    how = (planes, *source, by_value, plan.row, plan.comb, plan.joins_rows, bridges, plan.links)
-    if strips == 1:
-        runs = pack(0, words, *how)
-    else:
-        strips = min(strips, words)
-        edges = [words * strip // strips for strip in range(strips + 1)]
-        ends = [
-            0,
-            *itertools.accumulate(run_parts(lambda s: pack(*edges[s : s + 2], *how), strips)),
-        ]
-        runs = ends[-1]
+    planes, strips = pack_strips(
+        source, by_value, plan.row, plan.comb, plan.joins_rows, bridges, plan.links
+    )
+    runs = strips[-1][-1]
     parent = np.empty(runs + _OVERREAD, np.uint32 if runs < NARROW_LIMIT else np.uint64)
     forest = (planes, parent, plan.row, plan.links, source.values if by_value else None)
-    if strips == 1:
-        _join(0, words, 0, runs, False, *forest)
-    else:
-        run_parts(lambda s: _join(*edges[s : s + 2], *ends[s : s + 2], False, *forest), strips)
-        for strip in range(1, strips):
-            _join(*edges[strip : strip + 2], 0, 0, True, *forest)
+    in_strips(_join, strips, False, *forest)
+    for strip in strips[1:]:
+        _join(*strip, True, *forest)
     return planes, parent
 
 

@@ -19,7 +19,7 @@ from jitops._core.scalar import lowest_bit, popcount
 from jitops._core.warp import thread_count, thread_index, warp_prefix_sum
 from jitops.regions.links import Plan
 from jitops.regions.numbering import capacity, dtype_for
-from jitops.regions.pack import pack_in_warp
+from jitops.regions.pack import block_shift, pack_in_warp
 from jitops.regions.words import (
     BEFORE,
     DISTANCE,
@@ -38,7 +38,6 @@ from jitops.regions.words import (
 )
 
 NARROW_LIMIT = 2**32  # positions below it are kept in 32 bits
-BLOCK_SHIFT = BLOCK.bit_length() - 1
 
 # Once runs are joined, two planes are reused: a word's roots, and the roots before it in its block.
 # A row for each block follows the words' rows, with the roots before the block in `_EARLIER`.
@@ -223,11 +222,6 @@ def _paint(planes: Any, parent: Any, out: Any, size: int, words: int, shift: int
             out[at] = low
         if at + WARP < out.size:
             out[at + WARP] = high
-
-
-def block_shift(words: int) -> int:
-    """The base-2 logarithm of the block size for a thread per word."""
-    return min(BLOCK_SHIFT, max(words - 1, WARP - 1).bit_length())
 
 
 def label_stack(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,23 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitops._core.boundary import Role
-from jitops._core.checks import as_axes, as_axis, as_bool, as_real
+from jitops._core.checks import as_axes, as_axis, as_bool
 from jitops._core.dispatch import Variants, op, to_device
 from jitops._core.kinds import Array, array_module
 from jitops.autodiff.variable import plain
 from jitops.regions import label_cpu, label_cuda
 from jitops.regions.links import Neighbours, plan_for, rank_of, steps_of
-from jitops.regions.words import source_of
-
-
-def runs_backwards(x: Array, first: int = 0) -> bool:
-    """Whether the axes from `first` on are nearer to Fortran order than to C order."""
-    if x.flags.c_contiguous:
-        return False
-    strides = [
-        abs(s) for n, s in zip(x.shape[first:], x.strides[first:], strict=True) if n > 1 and s
-    ]
-    return len(strides) > 1 and strides[0] < strides[-1]
+from jitops.regions.words import as_background, runs_backwards, source_of
 
 
 def _is_flat(out: Array) -> bool:
@@ -35,7 +24,7 @@ def _is_flat(out: Array) -> bool:
 
 
 @Variants
-def _label_stack(
+def label_images(
     stack: Array,
     batch: int,
     neighbours: Neighbours,
@@ -62,8 +51,8 @@ def _label_stack(
     return labels.transpose(order) if order else labels, counts
 
 
-@_label_stack.defcuda
-def _label_stack_cuda(
+@label_images.defcuda
+def _label_images_cuda(
     stack: Array,
     batch: int,
     neighbours: Neighbours,
@@ -91,15 +80,6 @@ def _wrap_of(wrap: Any, ndim: int) -> tuple[bool, ...]:
     if len(wrap) != ndim:
         raise ValueError(f"wrap must be one bool or {ndim}, one for each spatial axis, got {wrap}")
     return tuple(as_bool("wrap", each) for each in wrap)
-
-
-def _background_of(background: Any) -> float | None:
-    value = background.item() if getattr(background, "shape", None) == () else background
-    if value is None or isinstance(value, numbers.Integral):
-        return value if value is None else int(value)
-    if isinstance(value, float) and math.isnan(value):
-        return math.nan
-    return as_real("background", value)
 
 
 def _dtype_of(dtype: DTypeLike | None, out: Array, shape: tuple[int, ...]) -> np.dtype[Any]:
@@ -192,7 +172,7 @@ def label(
     wraps = (False,) * ndim if wrap is False else _wrap_of(wrap, ndim)
     by_value = as_bool("by_value", by_value) and image.dtype.kind != "b"
     if type(background) is not int:
-        background = _background_of(background)
+        background = as_background("background", background)
     wanted = None if dtype is None and out is None else _dtype_of(dtype, out, image.shape)
 
     stack, target, batch = image, out, image.ndim - ndim
@@ -204,7 +184,7 @@ def label(
         order = [axis for axis in range(image.ndim) if axis not in spatial] + sorted(spatial)
         stack, target = image.transpose(order), None if out is None else out.transpose(order)
     if image.size:
-        labels, counts = _label_stack(
+        labels, counts = label_images(
             stack, batch, neighbours, wraps, by_value, background, wanted, target
         )
     else:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import kernel, rule
-from jitops._core.cuda import FULL_MASK, WARP, cuda
+from jitops._core.compile import Kernel, kernel, rule
+from jitops._core.cuda import BLOCK, FULL_MASK, WARP, cuda
 from jitops._core.scalar import popcount
+from jitops._core.threads import run_parts, threads_for
 from jitops.regions.vectors import differ, differ_from
 from jitops.regions.words import (
     A_VALUE,
@@ -21,6 +23,7 @@ from jitops.regions.words import (
     SPARE,
     STARTS,
     ZERO,
+    Source,
     U,
     band,
     band_from,
@@ -28,6 +31,11 @@ from jitops.regions.words import (
     is_foreground,
     window,
 )
+
+BLOCK_SHIFT = BLOCK.bit_length() - 1
+
+Strip = tuple[int, int, int, int]
+"""A range of words, and the numbers of runs that start before its two ends."""
 
 
 @rule
@@ -92,6 +100,32 @@ def pack(
         carry, gap = found >> U(63), before >> U(63)
         column += advance - (row if column + advance >= row else 0)
     return runs
+
+
+def pack_strips(source: Source, *how: Any) -> tuple[np.ndarray, list[Strip]]:
+    """Run `pack` in a strip for each thread. `how` is its arguments from `by_value` on."""
+    size = source.values.size
+    words = (size + 63) >> 6
+    planes, parts = np.empty((words + 1, 4), U), min(threads_for(size), words)
+    if parts == 1:
+        return planes, [(0, words, 0, pack(0, words, planes, *source, *how))]
+    edges = [words * part // parts for part in range(parts + 1)]
+    counts = run_parts(lambda k: pack(edges[k], edges[k + 1], planes, *source, *how), parts)
+    runs = [0, *itertools.accumulate(counts)]
+    return planes, list(zip(edges, edges[1:], runs, runs[1:], strict=False))
+
+
+def in_strips(work: Kernel, strips: list[Strip], *args: Any) -> None:
+    """Call ``work(*strip, *args)`` for each strip, on the threads."""
+    if len(strips) == 1:
+        work(*strips[0], *args)
+    else:
+        run_parts(lambda k: work(*strips[k], *args), len(strips))
+
+
+def block_shift(words: int) -> int:
+    """The base-2 logarithm of the block size for a thread per word."""
+    return min(BLOCK_SHIFT, max(words - 1, WARP - 1).bit_length())
 
 
 @rule

@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.checks import as_real
 from jitops._core.compile import rule
 from jitops._core.kinds import Array
 from jitops._core.layout import dense
@@ -39,6 +41,14 @@ class Source(NamedTuple):
     mode: int
 
 
+def as_background(name: str, value: Any) -> float | None:
+    """`value` as None, an exact int or a float, which may be NaN."""
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if value is None or isinstance(value, numbers.Integral):
+        return None if value is None else int(value)
+    return math.nan if isinstance(value, float) and math.isnan(value) else as_real(name, value)
+
+
 @functools.lru_cache(maxsize=256)
 def _background(dtype: np.dtype[Any], value: float | None) -> tuple[Any, int]:
     if dtype.kind == "f":
@@ -61,6 +71,16 @@ def source_of(image: Array, background: float | None) -> Source:
     if flat.dtype == np.float16:
         return Source(flat.astype(np.float32), np.float32(value), mode)
     return Source(flat.view(value.dtype), value, mode)
+
+
+def runs_backwards(x: Array, first: int = 0) -> bool:
+    """Whether the axes from `first` on are nearer to Fortran order than to C order."""
+    if x.flags.c_contiguous:
+        return False
+    strides = [
+        abs(s) for n, s in zip(x.shape[first:], x.strides[first:], strict=True) if n > 1 and s
+    ]
+    return len(strides) > 1 and strides[0] < strides[-1]
 
 
 @functools.lru_cache(maxsize=256)

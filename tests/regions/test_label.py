@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import jitops as jo
 from jitops._core import threads as pool
-from jitops.regions import label_cpu, label_cuda
+from jitops.regions import label_cpu, label_cuda, pack
 from tests.regions import reference
 from tests.support import threads
 
@@ -79,7 +79,7 @@ def test_photographs(device, name):
 
 
 def test_several_blocks_on_cuda(cuda, rng, monkeypatch):
-    monkeypatch.setattr(label_cuda, "BLOCK_SHIFT", 5)
+    monkeypatch.setattr(pack, "BLOCK_SHIFT", 5)
     image = rng.random((3, 37, 50)) < 0.45
     assert_same(cuda.call(jo.label, image, connectivity=2), reference.label(image, 2))
     labels, counts = cuda.call(jo.label, image, axes=(1, 2))
@@ -89,7 +89,7 @@ def test_several_blocks_on_cuda(cuda, rng, monkeypatch):
 
 @pytest.mark.slow
 def test_more_blocks_than_threads_on_cuda(cuda, rng, monkeypatch):
-    monkeypatch.setattr(label_cuda, "BLOCK_SHIFT", 5)
+    monkeypatch.setattr(pack, "BLOCK_SHIFT", 5)
     image = rng.random((270, 256)) < 0.02
     assert_same(cuda.call(jo.label, image), ndimage.label(image))
 

@@ -1,0 +1,160 @@
+"""Renumbering, removing and filling regions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jitops._core.boundary import Role
+from jitops._core.checks import as_axes, as_int, as_real
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array, array_module
+from jitops.regions.geometry import areas, extents, paint
+from jitops.regions.labeling import label_images
+from jitops.regions.links import rank_of, steps_within
+from jitops.regions.numbering import dtype_for
+from jitops.regions.runs import Runs, runs_of
+from jitops.regions.table import check_labels
+
+
+@op(labels=Role.CONSTANT)
+def relabel(labels: Array) -> tuple[Array, Array]:
+    """Renumber the labels other than 0 as 1, 2, 3..., keeping their order.
+
+    It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+
+    Returns
+    -------
+    labels : array
+        int32, or int64 if the count needs it.
+    old : array
+        ``old[k - 1]`` is the label that became ``k``.
+
+    Examples
+    --------
+    >>> jo.relabel(np.array([90, 0, 5, 90]))
+    (array([2, 0, 1, 2], dtype=int32), array([ 5, 90]))
+    """
+    runs = runs_of(check_labels(labels))
+    count = runs.ids.size
+    numbers = array_module(labels).arange(1, count + 1, dtype=dtype_for(count, None))
+    return paint(runs, numbers), runs.ids
+
+
+@op(labels=Role.CONSTANT)
+def remove_small_regions(labels: Array, min_size: float) -> Array:
+    """Set to 0 every label that has fewer than `min_size` elements.
+
+    The others keep their values. It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+    min_size : number
+        A region of exactly this size stays.
+
+    Examples
+    --------
+    >>> jo.remove_small_regions(np.array([4, 4, 0, 9, 2, 2, 2]), 2)
+    array([4, 4, 0, 0, 2, 2, 2])
+    """
+    min_size = as_real("min_size", min_size, 0)
+    runs = runs_of(check_labels(labels))
+    return paint(runs, runs.ids * (areas(runs) >= min_size))
+
+
+@op(labels=Role.CONSTANT)
+def keep_largest_regions(labels: Array, k: int = 1) -> Array:
+    """Set to 0 all but the `k` labels with the most elements.
+
+    Those keep their values. Among equal sizes the lower label stays. It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+    k : int
+
+    Examples
+    --------
+    >>> jo.keep_largest_regions(np.array([4, 4, 0, 9, 2, 2, 2]))
+    array([0, 0, 0, 0, 2, 2, 2])
+    """
+    k, xp = as_int("k", k, minimum=0), array_module(labels)
+    runs = runs_of(check_labels(labels))
+    largest = xp.argsort(-areas(runs), kind="stable")[:k]
+    values = xp.zeros_like(runs.ids)
+    values[largest] = runs.ids[largest]
+    return paint(runs, values)
+
+
+def _at_border(runs: Runs, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    _, _, firsts, ends = extents(runs)
+    touching = array_module(firsts).zeros(runs.ids.size, np.bool_)
+    for axis in axes:
+        touching |= (firsts[:, axis] == 0) | (ends[:, axis] == shape[axis])
+    return touching
+
+
+@op(labels=Role.CONSTANT)
+def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> Array:
+    """Set to 0 every label that occurs on the border of the image.
+
+    The others keep their values. It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+    axes : int or sequence of int, optional
+        The axes whose two ends count as border; by default all. ``(1, 2)`` spares the regions
+        that only touch the top or bottom slice of a stack.
+
+    Examples
+    --------
+    >>> jo.clear_border(np.array([1, 1, 0, 2, 0, 3]))
+    array([0, 0, 0, 2, 0, 0])
+    """
+    chosen = as_axes(axes, labels.ndim, "axes")
+    runs = runs_of(check_labels(labels))
+    return paint(runs, runs.ids * ~_at_border(runs, labels.shape, chosen))
+
+
+@op(mask=Role.CONSTANT, narrow=None)
+def fill_holes(
+    mask: Array, *, connectivity: int | None = None, axes: int | Sequence[int] | None = None
+) -> Array:
+    """Fill the parts of the background that are not connected to the border.
+
+    It waits for the GPU.
+
+    Parameters
+    ----------
+    mask : array
+        Zeros are background.
+    connectivity : int, optional
+        Of the background, as in `label`. The default, 1, lets nothing escape through a corner.
+    axes : int or sequence of int, optional
+        The spatial axes; by default all. ``(1, 2)`` fills each slice of a stack on its own.
+
+    Returns
+    -------
+    array of bool
+
+    Examples
+    --------
+    >>> jo.fill_holes(np.array([0, 1, 0, 0, 1, 0]))
+    array([False,  True,  True,  True,  True, False])
+    """
+    chosen = as_axes(axes, mask.ndim, "axes")
+    rank = rank_of(connectivity, len(chosen))
+    if not mask.size or not chosen:
+        return mask.astype(np.bool_)
+    neighbours = rank if axes is None else steps_within(rank, chosen, mask.ndim)
+    parts, _ = label_images(mask == 0, 0, neighbours, (False,) * mask.ndim, False, 0, None, None)
+    runs = runs_of(parts)
+    outside = paint(runs, _at_border(runs, mask.shape, chosen))
+    return array_module(mask).logical_not(outside, out=outside)
