@@ -95,14 +95,14 @@ def places_in(rising: Array, values: Array) -> Array:
 
 
 def exact_ids(index: Any) -> Any:
-    """A list of integers as an array of integers; NumPy would make ``[1, 2**63]`` floats."""
+    """A list of integers in one 64-bit type; NumPy would make ``[1, 2**63]`` floats."""
     if not isinstance(index, list | tuple) or not index:
         return index
     if not all(isinstance(each, numbers.Integral) for each in index):
         return index
     ids = [int(each) for each in index]
     try:
-        return np.array(ids, np.uint64 if max(ids) >= 2**63 else np.int64)
+        return list(np.array(ids, np.uint64 if max(ids) >= 2**63 else np.int64))
     except OverflowError:
         raise ValueError(
             f"index must fit one 64-bit integer dtype, got values from {min(ids)} to {max(ids)}"
