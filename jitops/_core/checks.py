@@ -69,7 +69,7 @@ def as_bool(name: str, value: Any) -> bool:
 
 
 def one_of(name: str, value: T, choices: Collection[T]) -> T:
-    if isinstance(value, str | numbers.Number | None) and value in choices:
+    if (type(value) is str or isinstance(value, str | numbers.Number | None)) and value in choices:
         return value
     raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
@@ -114,6 +114,16 @@ def require_shape(name: str, x: Any, shape: tuple[int, ...], source: str) -> Non
     """Refuse an array that lacks the `shape` of `source`."""
     if x.shape != shape:
         raise ValueError(f"{name} must have the shape of {source}, {shape}, got {x.shape}")
+
+
+def refuse_where(
+    name: str, values: Any, bad: Any, expected: str, error: type[Exception] = ValueError
+) -> None:
+    """Raise for the first of `values` where `bad` is set. This waits for the GPU."""
+    if bad.any():
+        position = tuple(map(int, np.unravel_index(int(bad.argmax()), bad.shape)))
+        where = f" at {position}" if position else ""
+        raise error(f"{name} must {expected}, got {values[position].item()}{where}")
 
 
 def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:

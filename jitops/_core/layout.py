@@ -78,3 +78,9 @@ def empty(like: Array, shape: tuple[int, ...], dtype: Any, what: str = "the resu
     """An uninitialised array on the device of `like`, for a result whose size the caller chose."""
     require_memory(what, shape, dtype, like)
     return array_module(like).empty(shape, dtype)
+
+
+def best_first(x: Array) -> Array:
+    """The indices that sort the last axis downwards. Ties keep their order, and NaN comes last."""
+    reverse = -x if x.dtype.kind == "f" else ~x  # negating an integer could overflow
+    return np.argsort(reverse, axis=-1, kind="stable")

@@ -25,6 +25,8 @@ from jitops._core.warp import block_sum, thread_count, thread_index
 _VALUE, _STEP, _HOLD = "vsh"
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
 _SUM_PART = 1 << 18  # terms in one task: fixed, so that a sum does not depend on the threads
+_NUMBERS = frozenset({bool, int, float, tuple, *np.sctypeDict.values()})
+_SMALL = 1 << 12  # elements for which no rule is worth a second thread
 
 
 class _Plan(NamedTuple):
@@ -78,6 +80,24 @@ def _plan(shape: tuple[int, ...], operands: Sequence[Any]) -> _Plan:
         flat.append(dense(x).ravel())
         shapes.append(x.shape)
     return _Plan(*_merge_axes(shape, tuple(shapes)), flat)
+
+
+def _plain_plan(shape: tuple[int, ...], operands: Sequence[Any]) -> tuple[str, list[Any]] | None:
+    """The pattern and flat operands if all arrays are whole, dense and NumPy's; else None.
+
+    Planning in general takes several microseconds, which is most of a small call.
+    """
+    pattern, flat = "", []
+    for x in operands:
+        if type(x) is np.ndarray and x.shape == shape and x.flags.carray:
+            pattern += _STEP
+            flat.append(x if len(shape) == 1 else x.ravel())
+        elif type(x) in _NUMBERS:
+            pattern += _VALUE
+            flat.append(x)
+        else:
+            return None
+    return pattern, flat
 
 
 def _all_fortran(operands: Sequence[Any], shape: tuple[int, ...]) -> bool:
@@ -233,6 +253,13 @@ def map_rule(
     `operands` are NumPy or CuPy arrays that broadcast to `shape`, and numbers or tuples of numbers,
     which are passed as they are. `cost` is the rule's work in simple operations.
     """
+    size = math.prod(shape)
+    if size <= _SMALL and (plain := _plain_plan(shape, operands)):
+        pattern, flat = plain
+        out = np.empty(shape, dtype)
+        loop = _cpu_loop(_CPU_MAP, function, pattern).dispatcher
+        loop(0, size, (size,), (1,) * len(flat), out.ravel(), *flat)
+        return out
     if _all_fortran(operands, shape):
         return map_rule(
             function, shape[::-1], dtype, *_transposed(operands, len(shape)), cost=cost
@@ -247,6 +274,11 @@ def sum_rule(
     function: Callable[..., Any], shape: tuple[int, ...], dtype: Any, *operands: Any, cost: int = 1
 ) -> Array:
     """The sum of what `map_rule` would return, as a 0-d float64 array, with no temporary."""
+    size = math.prod(shape)
+    if size <= _SMALL and (plain := _plain_plan(shape, operands)):
+        pattern, flat = plain
+        loop = _cpu_loop(_CPU_SUM, function, pattern).dispatcher
+        return np.array(loop(0, size, (size,), (1,) * len(flat), np.dtype(dtype).type(0), *flat))
     like = _first_array(operands)
     if 0 in shape:
         return array_module(like).zeros((), np.float64)

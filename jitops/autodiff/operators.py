@@ -44,6 +44,22 @@ def _no_rule(name: str) -> TypeError:
     )
 
 
+def _call(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Call what stands for a NumPy function, refusing any option that it would ignore."""
+    if function in _CONSTANT:
+        return function(*map_leaves(detach, args), **map_leaves(detach, options))
+    if function not in _TABLE:
+        raise _no_rule(f"{function.__module__}.{function.__name__}")
+    if options:
+        code = _TABLE[function].__code__
+        known = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for option, value in options.items():
+            if option not in known and value is not None:
+                raise _no_rule(f"{function.__module__}.{function.__name__} with {option}=")
+        options = {option: value for option, value in options.items() if option in known}
+    return _TABLE[function](*args, **options)
+
+
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Any:
     if ufunc in _CONSTANT:
         return lambda a, b: ufunc(*((detach(b), a.array) if reflected else (a.array, detach(b))))
@@ -53,7 +69,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Any:
 
 
 def _method(function: Any) -> Any:
-    return lambda self, *args, **options: function(self, *args, **options)
+    return lambda *args, **options: _call(function, args, options)
 
 
 class ArrayMethods(Traced):
@@ -145,14 +161,4 @@ class ArrayMethods(Traced):
         return _TABLE[ufunc](*args)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        if function in _CONSTANT:
-            return function(*map_leaves(detach, args), **map_leaves(detach, options))
-        name = f"{function.__module__}.{function.__name__}"
-        if function not in _TABLE:
-            raise _no_rule(name)
-        code = _TABLE[function].__code__
-        known = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        for option, value in options.items():
-            if option not in known and value is not None:
-                raise _no_rule(f"{name} with {option}=")
-        return _TABLE[function](*args, **{k: v for k, v in options.items() if k in known})
+        return _call(function, args, options)

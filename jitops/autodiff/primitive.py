@@ -104,6 +104,8 @@ class Primitive(Variants):
         if not wanted or not recording.get():
             return out
         node = Node(self, arrays, options, out, parents, _user_site())
+        if isinstance(out, np.floating):
+            out = node.out = np.asarray(out)
         if type(out) is np.ndarray and out.dtype.kind == "f":
             return traced(out, (node, 0))
         several = isinstance(out, tuple)

@@ -11,7 +11,7 @@ from jitops._core.checks import as_axes, as_axis
 from jitops._core.kinds import Array, detach
 from jitops._core.layout import cast
 from jitops.autodiff.operators import implements
-from jitops.autodiff.primitive import primitive
+from jitops.autodiff.primitive import Primitive, primitive
 
 
 def _kept(reduced: Array, x: Array, axes: tuple[int, ...]) -> Array:
@@ -41,8 +41,17 @@ def _mean_rule(g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdim
     return _sum_rule(share, out, x, axis=axis, keepdims=keepdims)
 
 
-_sum, _mean, _cumsum = primitive(np.sum), primitive(np.mean), primitive(np.cumsum)
-_max, _min = primitive(np.max), primitive(np.min)
+def _method(name: str) -> Primitive:
+    """An array method, which skips the microseconds that NumPy's function of that name adds."""
+
+    def call(x: Array, **options: Any) -> Array:
+        return getattr(x, name)(**options)
+
+    call.__name__ = name
+    return primitive(call)
+
+
+_sum, _mean, _max, _min, _cumsum = map(_method, ("sum", "mean", "max", "min", "cumsum"))
 _sum.defvjp(_sum_rule)
 _mean.defvjp(_mean_rule)
 _max.defvjp(_extremum_rule)

@@ -28,6 +28,7 @@ from jitops.autodiff.transforms import vjp
 from jitops.autodiff.variable import plain
 
 _COST = 8  # a guess at a user's function, in simple operations; it only decides about threads
+_Plan = tuple[np.dtype[Any], list[tuple[int, np.dtype[Any]]]]
 _COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
 
 
@@ -114,7 +115,7 @@ class Elementwise:
                 "function must take one or more plain positional parameters, "
                 f"got {function.__name__}{self._signature}"
             )
-        self._dtypes: dict[tuple[Any, ...], tuple[np.dtype[Any], bool]] = {}
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._primitive = primitive(functools.wraps(function)(lambda *args: self._compute(*args)))
         if derivative is not None:
             self._primitive.defvjp(
@@ -175,24 +176,27 @@ class Elementwise:
         return real, True
 
     def _compute(self, *args: Any) -> Array:
-        arrays = {name: x for name, x in zip(self._names, args, strict=True) if hasattr(x, "shape")}
-        shape = common_shape(**{name: x.shape for name, x in arrays.items()})
-        real = float_dtype(*[x.dtype for x in arrays.values()])
-        operands = [real.type(x) if type(x) is float else x for x in args]
-        dtypes = tuple([x.dtype if hasattr(x, "dtype") else np.dtype(type(x)) for x in operands])
-        if (dtypes, real) not in self._dtypes:
-            self._dtypes[dtypes, real] = self._infer(dtypes, real)
-        dtype, as_floats = self._dtypes[dtypes, real]
-        if as_floats:
-            operands = [
-                x
-                if kind.kind not in "iu"
-                else cast(x, real)
-                if hasattr(x, "shape")
-                else real.type(x)
-                for x, kind in zip(operands, dtypes, strict=True)
-            ]
+        kinds = tuple([x.dtype if hasattr(x, "dtype") else type(x).__name__ for x in args])
+        dtype, conversions = self._plans.get(kinds) or self._plan(kinds)
+        shapes = [getattr(x, "shape", ()) for x in args]
+        shape = shapes[0]
+        if shapes.count(shape) != len(shapes):
+            shape = common_shape(**dict(zip(self._names, shapes, strict=True)))
+        operands = list(args)
+        for position, to in conversions:
+            x = args[position]
+            operands[position] = cast(x, to) if hasattr(x, "shape") else to.type(x)
         return map_rule(self._rule, shape, dtype, *operands, cost=_COST)
+
+    def _plan(self, kinds: tuple[Any, ...]) -> _Plan:
+        """The result's dtype and the arguments to convert, given dtypes and Python type names."""
+        real = float_dtype(*[kind for kind in kinds if isinstance(kind, np.dtype)])
+        weak = [isinstance(kind, str) and kind == "float" for kind in kinds]
+        dtypes = tuple([real if w else np.dtype(kind) for kind, w in zip(kinds, weak, strict=True)])
+        dtype, as_floats = self._infer(dtypes, real)
+        convert = [w or (as_floats and d.kind in "iu") for d, w in zip(dtypes, weak, strict=True)]
+        self._plans[kinds] = dtype, [(i, real) for i, needed in enumerate(convert) if needed]
+        return self._plans[kinds]
 
     def _cross(self, args: tuple[Any, ...]) -> Array:
         named = list(zip(self._names, args, strict=True))

@@ -52,7 +52,7 @@ def polynomial_decay(
     decay_steps : int
         :math:`T`, at least 1.
     power : float
-        Above 0.
+        At least 0.
     cycle : bool
         Stretch :math:`T` to the first multiple of `decay_steps` that is at least :math:`s`, as
         TensorFlow does. The value is `end` at each multiple, and then jumps part of the way back.
@@ -65,7 +65,7 @@ def polynomial_decay(
     >>> rate(np.array([0, 10, 11, 20, 21]))
     array([1.  , 0.  , 0.45, 0.  , 0.3 ])
     """
-    options = as_finite("end", end), as_positive("power", power), as_bool("cycle", cycle)
+    options = as_finite("end", end), as_finite("power", power, 0), as_bool("cycle", cycle)
     return Formula(rules.polynomial_decay, (*_start(initial, decay_steps), *options))
 
 

@@ -105,18 +105,15 @@ def cosine_restarts(
     if period_factor == 1:
         restarts, fraction = float(step // decay_steps), step % decay_steps / decay_steps
     else:
-        # Walked period by period: a logarithm misplaces some of the restarts. The whole steps
-        # gone by stay in an integer; `spare` is the fraction of a step that the periods add.
-        restarts, period, whole, spare = 0.0, float(decay_steps), 0, 0.0
-        if period_factor < 1 and step >= period / (1 - period_factor):
+        # Walked period by period, which is exact up to 2**53: a logarithm misplaces some restarts.
+        restarts, period, position = 0.0, 1.0 * decay_steps, 1.0 * step
+        if period_factor < 1 and position >= period / (1 - period_factor):
             return end  # the periods have a finite sum
-        while period + spare < 2.0**63 and step - whole >= period + spare:
-            advance = int(period + spare)
-            if whole + spare + period == whole + spare:
-                return end
-            whole, spare = whole + advance, period + spare - advance
-            restarts, period = restarts + 1, period * period_factor
-        fraction = (step - whole - spare) / period
+        while position >= period > 1e-300:
+            position -= period
+            period *= period_factor
+            restarts += 1.0
+        fraction = position / period
     height = peak_factor**restarts
     return _half_cosine(initial * height + end * (1 - height), end, fraction)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +28,8 @@ class Schedule(abc.ABC):
         """
         if type(step) is int:
             return self._at(step)
-        if isinstance(step, numbers.Real) and not isinstance(step, bool):
-            return self._at(int(step) if isinstance(step, numbers.Integral) else float(step))
+        if isinstance(step, float | np.floating | np.integer):
+            return self._at(int(step) if isinstance(step, np.integer) else float(step))
         return _evaluate(step, self)
 
     @abc.abstractmethod
