@@ -3,11 +3,12 @@
 Rules check nothing. They are plain Python functions too.
 """
 
-from jitops.boxes import rules as _boxes
+from jitops import boxes, losses, schedules
 from jitops.boxes.rules import *  # noqa: F403
-from jitops.schedules import rules as _schedules
+from jitops.losses.rules import *  # noqa: F403
 from jitops.schedules.rules import *  # noqa: F403
 
 __all__ = []
-__all__ += _boxes.__all__
-__all__ += _schedules.__all__
+__all__ += boxes.rules.__all__
+__all__ += losses.rules.__all__
+__all__ += schedules.rules.__all__

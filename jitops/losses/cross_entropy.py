@@ -1,0 +1,178 @@
+"""Softmax cross-entropy, for class ids and for probabilities."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jitops._core.checks import (
+    as_bool,
+    as_int,
+    refuse_where,
+    require_broadcast,
+    require_integers,
+    require_last_axis,
+)
+from jitops._core.compile import rule
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array, Traced, array_module, detach
+from jitops._core.layout import as_float, cast, dense
+from jitops.autodiff.primitive import primitive
+from jitops.losses.reduction import reduce
+from jitops.scatter import gather, scatter_sub
+from jitops.stats import exponentials, log_softmax, softmax, softmax_rows
+from jitops.stats.fold_loops import Fold
+from jitops.stats.folds import fold_over
+from jitops.stats.teams import rows_suffice
+
+# Throughout, a logit is taken from its row's maximum before the logarithm is added. The usual
+# `logsumexp(x) - x[id]` would lose as many digits as the logits have before the point.
+
+
+@rule
+def _class_row(row: int, team: Any, n: int, x: Any, ids: Any, out: Any) -> None:
+    line = x[row * n : row * n + n]
+    top, total = softmax_rows._top_and_total(team, line)
+    if team[0] == 0:
+        known = 0 <= ids[row] < n
+        out[row] = (
+            softmax_rows.log_total(total) - softmax_rows.below(line[ids[row]], top)
+            if known
+            else math.nan
+        )
+
+
+def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
+    """Each row's maximum, and the logarithm of its exponentials' sum after subtracting that."""
+    if x.flags.c_contiguous or not x.flags.f_contiguous:
+        return exponentials._top_and(exponentials._LOG_TOTAL, dense(x), (1,))
+    top, logarithm = exponentials._top_and(exponentials._LOG_TOTAL, dense(x.T), (0,))
+    return top.T, logarithm.T
+
+
+@primitive
+def _of_classes(x: Array, ids: Array) -> Array:
+    """The loss of each row of `x`; NaN for an id out of range."""
+    xp, (rows, classes) = array_module(x), x.shape
+    if x.flags.c_contiguous and rows_suffice(x, rows):
+        out = xp.empty(rows, x.dtype)
+        softmax_rows.each_row(dense(x).ravel(), dense(ids, np.int64), out, classes, _class_row)
+        return out
+    top, logarithm = _top_and_logarithm(x)
+    picked = gather(x, (xp.arange(rows), ids), mode="drop", fill_value=math.nan)
+    with np.errstate(invalid="ignore"):
+        return logarithm[:, 0] + np.where(picked == top[:, 0], 0, top[:, 0] - picked)
+
+
+def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array) -> Array:
+    key = array_module(ids).arange(len(ids)), ids
+    if isinstance(g, Traced) or isinstance(x, Traced):
+        return scatter_sub(g[:, None] * softmax(x), key, g, mode="drop")
+    return scatter_sub(
+        exponentials._scaled_softmax(x, g[:, None], (1,)), key, g, mode="drop", inplace=True
+    )
+
+
+_of_classes.defvjp(_of_classes_rule, None)
+
+
+@rule
+def _surprise(x: Any, share: Any, top: Any, logarithm: Any) -> Any:
+    return (
+        np.float32(0) if share == 0 else -share * softmax_rows.log_probability(x, top, logarithm),
+    )
+
+
+_EXPECTED_SURPRISE = Fold(_surprise, 1, (0.0,))
+
+
+@primitive
+def _of_probabilities(x: Array, shares: Array) -> Array:
+    operands = x, shares, *_top_and_logarithm(x)
+    if x.flags.f_contiguous and not x.flags.c_contiguous:
+        return fold_over(_EXPECTED_SURPRISE, (0,), x.dtype, *(a.T for a in operands))[0].ravel()
+    return fold_over(_EXPECTED_SURPRISE, (1,), x.dtype, *operands)[0].ravel()
+
+
+_of_probabilities.defvjp(
+    lambda g, out, x, shares: g[:, None] * (softmax(x) * shares.sum(1, keepdims=True) - shares),
+    lambda g, out, x, shares: -g[:, None] * log_softmax(x),
+)
+
+
+@op("predictions", "targets", "weights")
+def softmax_cross_entropy(
+    predictions: Array,
+    targets: Array,
+    *,
+    weights: Array = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    check: bool = True,
+) -> Array:
+    """The cross-entropy of the softmax of logits, with classes on the last axis.
+
+    Parameters
+    ----------
+    predictions : array of shape (..., C)
+        Logits. ``-inf`` masks a class.
+    targets : array of shape (...) or (..., C)
+        Integer class ids in ``[0, C)``, or probabilities.
+    weights : array, optional
+        One for each example: broadcasts to (...).
+    reduction : {"mean", "sum", "none"}
+    ignore_index : int, optional
+        Examples with this class id get weight 0.
+    check : bool
+        Raise `IndexError` for an id out of range and `ValueError` for a negative probability, which
+        waits for the GPU. Unchecked, such an id gives a NaN loss.
+
+    Examples
+    --------
+    >>> jo.losses.softmax_cross_entropy([[0, 0], [0, 90]], [1, 0], reduction="none").round(1)
+    array([ 0.7, 90. ])
+    """
+    require_last_axis("predictions", predictions, minimum=1)
+    batch, classes, check = predictions.shape[:-1], predictions.shape[-1], as_bool("check", check)
+    logits = as_float(predictions)
+    # A Fortran-ordered batch is flattened in its own order, so that it need not be copied.
+    flags = detach(logits).flags
+    turn = len(batch) > 1 and flags.f_contiguous and not flags.c_contiguous
+
+    def rows(x: Array, tail: tuple[int, ...]) -> Array:
+        if turn:
+            x = x.transpose((*range(len(batch))[::-1], *range(len(batch), x.ndim)))
+        return x if len(batch) == 1 else x.reshape((math.prod(batch), *tail))
+
+    if targets.shape == predictions.shape:
+        if ignore_index is not None:
+            raise ValueError("ignore_index must be None when targets holds probabilities")
+        if check and targets.size and detach(targets).min() < 0:
+            refuse_where("targets", detach(targets), targets < 0, "not be negative")
+        function, labels = _of_probabilities, rows(cast(targets, logits.dtype), (classes,))
+    elif targets.shape == batch:
+        require_integers("targets", targets)
+        ids = detach(targets)
+        if ignore_index is not None:
+            counted = ids != as_int("ignore_index", ignore_index)
+            ids = np.where(counted, ids, 0)
+            weights = counted if weights is None else _without(weights, counted)
+        if check:
+            bad = (ids < 0) | (ids >= classes)
+            refuse_where("targets", ids, bad, f"hold class ids in [0, {classes})", IndexError)
+        function, labels = _of_classes, rows(cast(ids, np.int64), ())
+    else:
+        raise ValueError(
+            f"targets must have shape {batch} (class ids) or {predictions.shape} (probabilities), "
+            f"got {targets.shape}"
+        )
+    flat = rows(logits, (classes,))
+    each = function(flat, labels) if len(flat) else flat[:, 0]
+    return reduce(each.reshape(batch[::-1]).T if turn else each.reshape(batch), weights, reduction)
+
+
+def _without(weights: Array, counted: Array) -> Array:
+    require_broadcast("weights", weights.shape, counted.shape)
+    return np.where(counted, weights, 0)

@@ -1,0 +1,44 @@
+"""Losses on the overlap of boxes."""
+
+from __future__ import annotations
+
+from jitops._core.checks import require_shape
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array
+from jitops._core.layout import as_float, cast
+from jitops.boxes import box_iou
+from jitops.losses.reduction import reduce
+
+
+@op("predictions", "targets", "weights")
+def box_iou_loss(
+    predictions: Array,
+    targets: Array,
+    *,
+    metric: str = "iou",
+    weights: Array = None,
+    reduction: str = "mean",
+) -> Array:
+    """One minus the overlap of each predicted box with its target.
+
+    Parameters
+    ----------
+    predictions, targets : array of shape (..., 4)
+        Rows of ``(x1, y1, x2, y2)``.
+    metric : {"iou", "ios", "giou", "diou", "ciou"}
+        As in `jitops.box_iou`. The last three have a gradient for boxes that do not touch.
+    weights : array, optional
+        Broadcasts to (...).
+    reduction : {"mean", "sum", "none"}
+
+    Examples
+    --------
+    >>> jo.losses.box_iou_loss([[0.0, 0, 2, 2]], [[0.0, 0, 2, 1]])
+    array(0.5)
+    """
+    if predictions.shape[-1:] != (4,):
+        raise ValueError(f"predictions must have shape (..., 4), got {predictions.shape}")
+    require_shape("targets", targets, predictions.shape, "predictions")
+    boxes = as_float(predictions).reshape(-1, 4)
+    overlap = box_iou(boxes, cast(targets, boxes.dtype).reshape(-1, 4), metric=metric, aligned=True)
+    return reduce((1 - overlap).reshape(predictions.shape[:-1]), weights, reduction)

@@ -1,0 +1,132 @@
+"""Losses for metric learning and for ranking."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jitops._core.boundary import Role
+from jitops._core.checks import as_finite, one_of, require_last_axis, require_shape
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array, array_module, as_array
+from jitops._core.layout import as_float, best_first, cast
+from jitops._core.scalar import sigmoid
+from jitops.losses.cross_entropy import softmax_cross_entropy
+from jitops.losses.reduction import reduce
+from jitops.stats import logcumsumexp
+
+
+@op("anchors", "positives")
+def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
+    r"""The multi-class N-pair loss (Sohn, 2016): each anchor should pick its own positive.
+
+    .. math:: \frac1N \sum_i \Big(\ln \sum_j e^{a_i \cdot p_j} - a_i \cdot p_i\Big)
+              + \text{l2\_reg} \, (\lVert A \rVert^2 + \lVert P \rVert^2)
+
+    Parameters
+    ----------
+    anchors, positives : array of shape (N, D)
+        Row i of both comes from one class, and no two rows from the same.
+    l2_reg : float
+        At least 0. The penalty is not divided by N.
+
+    Examples
+    --------
+    >>> round(float(jo.losses.n_pair(np.eye(2), np.eye(2))), 4)
+    0.3133
+    """
+    if anchors.ndim != 2:
+        raise ValueError(f"anchors must have shape (N, D), got {anchors.shape}")
+    require_shape("positives", positives, anchors.shape, "anchors")
+    l2_reg = as_finite("l2_reg", l2_reg, 0)
+    anchors = as_float(anchors)
+    positives = cast(positives, anchors.dtype)
+    if not len(anchors):
+        return as_array(anchors.sum())
+    own = array_module(anchors).arange(len(anchors))
+    loss = softmax_cross_entropy(anchors @ positives.T, own, check=False)
+    if l2_reg:
+        flat_a, flat_p = anchors.ravel(), positives.ravel()
+        loss = loss + l2_reg * (flat_a @ flat_a + flat_p @ flat_p)
+    return as_array(loss)
+
+
+@op("anchor", "positive", "negative", "weights")
+def softmax_triplet(
+    anchor: Array,
+    positive: Array,
+    negative: Array,
+    p: int = 2,
+    *,
+    weights: Array = None,
+    reduction: str = "mean",
+) -> Array:
+    r"""The softmax-ratio triplet loss (Hoffer and Ailon, 2015).
+
+    .. math:: \operatorname{sigmoid}\big(d(a, p) - d(a, n)\big)^2
+
+    Its value and gradient are finite for large distances and for a distance of 0.
+
+    Parameters
+    ----------
+    anchor, positive, negative : array of shape (..., D)
+    p : {1, 2}
+        The L1 or the Euclidean distance.
+    weights : array, optional
+        Broadcasts to (...).
+    reduction : {"mean", "sum", "none"}
+
+    Examples
+    --------
+    >>> round(float(jo.losses.softmax_triplet([[0.0]], [[100.0]], [[101.0]])), 7)
+    0.0723295
+    """
+    require_last_axis("anchor", anchor)
+    require_shape("positive", positive, anchor.shape, "anchor")
+    require_shape("negative", negative, anchor.shape, "anchor")
+    one_of("p", p, (1, 2))
+    anchor = as_float(anchor)
+    ratio = sigmoid(_distance(anchor, positive, p=p) - _distance(anchor, negative, p=p))
+    return reduce(cast(ratio * ratio, anchor.dtype), weights, reduction)
+
+
+def _distance(a: Array, b: Array, *, p: int) -> Array:
+    gap = a - cast(b, a.dtype)
+    if p == 1:
+        return abs(gap).sum(-1, dtype=np.float64)
+    return np.linalg.norm(cast(gap, np.float64), axis=-1)  # float32 squares could overflow
+
+
+@op("predictions", "weights", targets=Role.CONSTANT)
+def list_mle(
+    predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
+) -> Array:
+    r"""ListMLE (Xia et al., 2008): the Plackett-Luce negative log-likelihood of the true order.
+
+    .. math:: \sum_i \Big(\ln \sum_{j \ge i} e^{s_j} - s_i\Big)
+
+    Here :math:`s` is `predictions`, ordered by falling `targets`; ties keep their order.
+
+    Parameters
+    ----------
+    predictions : array of shape (..., N)
+        Scores. Pad short lists with ``-inf``: such items are ignored.
+    targets : array of shape (..., N)
+        Relevance.
+    weights : array, optional
+        One for each list: broadcasts to (...).
+    reduction : {"mean", "sum", "none"}
+        Over the lists.
+
+    Examples
+    --------
+    >>> round(float(jo.losses.list_mle([0.0, 0.0, 0.0], [2, 1, 0])), 4)  # ln 6
+    1.7918
+    """
+    require_last_axis("predictions", predictions)
+    require_shape("targets", targets, predictions.shape, "predictions")
+    scores = np.take_along_axis(as_float(predictions), best_first(targets), -1)
+    real = scores != -math.inf
+    terms = np.where(real, logcumsumexp(scores, reverse=True), 0) - np.where(real, scores, 0)
+    return reduce(terms.sum(-1), weights, reduction)

@@ -1,0 +1,17 @@
+"""The calls that `jitops.precompile` makes for this family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops import metrics
+
+
+def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
+    x, ids = put(np.ones((2, 3), dtype)), put(np.arange(2))
+    metrics.accuracy(ids, ids)
+    metrics.accuracy(ids, ids, x[:, 0])
+    metrics.entropy(x)
