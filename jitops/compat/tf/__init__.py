@@ -1,0 +1,29 @@
+"""TensorFlow's names, signatures and conventions: ``from jitops.compat import tf``.
+
+Arguments called `name`, `scope`, `use_locking` or `loss_collection` are accepted and ignored.
+"""
+
+from jitops.compat.tf import compat, keras, math, nn
+from jitops.compat.tf._indexing import (
+    gather_nd,
+    scatter_nd,
+    tensor_scatter_nd_add,
+    tensor_scatter_nd_max,
+    tensor_scatter_nd_min,
+    tensor_scatter_nd_sub,
+    tensor_scatter_nd_update,
+)
+
+__all__ = [
+    "compat",
+    "gather_nd",
+    "keras",
+    "math",
+    "nn",
+    "scatter_nd",
+    "tensor_scatter_nd_add",
+    "tensor_scatter_nd_max",
+    "tensor_scatter_nd_min",
+    "tensor_scatter_nd_sub",
+    "tensor_scatter_nd_update",
+]

@@ -1,0 +1,77 @@
+"""Gathers and scatters whose indices hold their coordinates on the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitops import scatter
+from jitops._core.boundary import Role
+from jitops._core.checks import as_int, require_integers, require_last_axis, require_shape
+from jitops._core.dispatch import op
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import empty
+
+
+def _coordinates(indices: Array, x: Array, batch_dims: int = 0) -> tuple[Array, tuple[Array, ...]]:
+    """`x` and a tuple that indexes it. A new leading axis lets the indices have depth 0."""
+    require_last_axis("indices", indices)
+    require_integers("indices", indices)
+    depth, xp = indices.shape[-1], array_module(x)
+    if batch_dims + depth > x.ndim:
+        raise ValueError(
+            f"indices must have a last axis of at most {x.ndim - batch_dims}, got {depth}"
+        )
+    batch = [
+        xp.arange(n).reshape((n,) + (1,) * (indices.ndim - 2 - axis))
+        for axis, n in enumerate(x.shape[:batch_dims])
+    ]
+    if depth:
+        return x, (*batch, *(indices[..., k] for k in range(depth)))
+    return x[None], (xp.zeros(indices.shape[:-1], np.int64), *batch)
+
+
+@op(params=Role.KEEP_HALF, indices=Role.CONSTANT)
+def gather_nd(params: Array, indices: Array, batch_dims: int = 0, name: Any = None) -> Array:
+    """``params[tuple(index)]`` for each index on the last axis of `indices`."""
+    batch_dims = as_int("batch_dims", batch_dims, minimum=0, maximum=max(indices.ndim - 1, 0))
+    if indices.shape[:batch_dims] != params.shape[:batch_dims]:
+        raise ValueError(
+            f"indices must start with shape {params.shape[:batch_dims]}, got {indices.shape}"
+        )
+    return scatter.gather(*_coordinates(indices, params, batch_dims))
+
+
+def _scattered(
+    combine: Callable[..., Array], tensor: Array, indices: Array, updates: Array
+) -> Array:
+    target, key = _coordinates(indices, tensor)
+    shape = indices.shape[:-1] + tensor.shape[indices.shape[-1] :]
+    require_shape("updates", updates, shape, "the indexed elements")
+    return combine(target, key, updates).reshape(tensor.shape)
+
+
+def _tensor_scatter(rule: str) -> Callable[..., Array]:
+    def function(tensor: Array, indices: Array, updates: Array, name: Any = None) -> Array:
+        return _scattered(getattr(scatter, f"scatter_{rule}"), tensor, indices, updates)
+
+    function.__name__ = function.__qualname__ = f"tensor_scatter_nd_{rule}"
+    function.__doc__ = f"`jitops.scatter_{rule}` at the indices on the last axis of `indices`."
+    return op("tensor", "updates", indices=Role.CONSTANT)(function)
+
+
+tensor_scatter_nd_update = _tensor_scatter("update")
+tensor_scatter_nd_add = _tensor_scatter("add")
+tensor_scatter_nd_sub = _tensor_scatter("sub")
+tensor_scatter_nd_min = _tensor_scatter("min")
+tensor_scatter_nd_max = _tensor_scatter("max")
+
+
+@op("updates", indices=Role.CONSTANT, narrow="updates")
+def scatter_nd(indices: Array, updates: Array, shape: Any, name: Any = None) -> Array:
+    """Zeros of `shape`, with `updates` added at `indices`."""
+    zeros = empty(updates, tuple(as_int("shape", int(n), minimum=0) for n in shape), updates.dtype)
+    zeros.fill(0)
+    return _scattered(scatter.scatter_add, zeros, indices, updates)

@@ -1,0 +1,5 @@
+"""``tf.keras``."""
+
+from jitops.compat.tf.keras import optimizers
+
+__all__ = ["optimizers"]
