@@ -1,8 +1,20 @@
 """Fast array operations for NumPy, CuPy and torch, written once for the CPU and CUDA."""
 
-from jitops import autodiff, boxes, regions, rules, scatter, schedules, stats
+from jitops import (
+    autodiff,
+    boxes,
+    losses,
+    metrics,
+    random,
+    regions,
+    rules,
+    scatter,
+    schedules,
+    stats,
+)
 from jitops._core.dispatch import get_array_module, to_device
 from jitops._core.threads import get_num_threads, set_num_threads
+from jitops._precompile import precompile
 from jitops.autodiff import *  # noqa: F403
 from jitops.boxes import *  # noqa: F403
 from jitops.regions import *  # noqa: F403
@@ -14,6 +26,10 @@ __version__ = "0.1.0"
 __all__ = [
     "get_array_module",
     "get_num_threads",
+    "losses",
+    "metrics",
+    "precompile",
+    "random",
     "rules",
     "schedules",
     "set_num_threads",
@@ -28,7 +44,7 @@ __all__ += stats.__all__
 
 def __getattr__(name: str) -> object:
     # The kits built on the ops load on first use, which keeps `import jitops` short.
-    if name in ("nn", "optim", "state", "losses", "metrics", "random"):
+    if name in ("nn", "optim", "state"):
         return __import__("importlib").import_module(f"jitops.{name}")
     if name in ("save", "load"):
         return getattr(__import__("importlib").import_module("jitops.checkpoint"), name)

@@ -1,0 +1,138 @@
+#!/usr/bin/env python3
+"""Project tasks. Each makes the virtual environment it needs, so only Python has to be installed.
+
+  demo      run the main job on real data and save a picture
+  test      run the test suite
+  quick     run it without the slow tests and without compiling to PTX
+  lint      run ruff on all code and mypy on the package
+  docs      build the manual into build/docs, running its examples and doctests
+  race      race each op beside its peers: race [PATTERN] [--device cuda]
+  asv       run an asv command: asv continuous main HEAD
+  package   install a wheel and a git URL outside the checkout, and try them
+
+Further arguments go to the task's command.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+PROJECT = (ROOT / "pyproject.toml").read_text()
+GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
+TEST_TORCH = "torch==2.13.0"
+
+
+def run(*command, cwd=ROOT, **environment):
+    status = subprocess.call(list(map(str, command)), cwd=cwd, env={**os.environ, **environment})
+    if status:
+        sys.exit(status)
+
+
+def driver_extra():
+    """The extra that suits this machine's GPU driver, or None without one."""
+    if shutil.which("nvidia-smi"):
+        report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False).stdout
+        if match := re.search(r"CUDA Version: (\d+)", report):
+            return "cuda13" if int(match[1]) >= 13 else "cuda12"
+    return None
+
+
+def editable(*extras):
+    return ["--editable", f".[{','.join(filter(None, extras))}]"]
+
+
+def environment(folder, *installs):
+    """The Python of a virtual environment in which each `pip install` of `installs` has run."""
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    stamp = folder / "installed"
+    wanted = hashlib.sha256(repr((installs, PROJECT, ROOT)).encode()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Setting up {folder.name} ...", flush=True)
+        venv.create(folder, with_pip=True, clear=True)
+        for arguments in installs:
+            run(python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *arguments)
+        stamp.write_text(wanted)
+    return python
+
+
+def development():
+    # torch goes first and alone: its CUDA 13 build pins packages that the cuda12 extra replaces.
+    project = editable("docs", "bench", driver_extra() or "cuda12")
+    return environment(ROOT / ".venv", [TEST_TORCH], [*project, *GROUPS["test"], *GROUPS["lint"]])
+
+
+def demo(*args):
+    python = environment(ROOT / ".venv-demo", editable("examples", driver_extra()))
+    run(python, "docs/examples/main_job.py", *args)
+
+
+def test(*args):
+    workers = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
+    run(development(), "-m", "pytest", "-q", *workers, *args)
+
+
+def quick(*args):
+    os.environ["JITOPS_TEST_PTX"] = "0"
+    test("-m", "not slow and not huge", *args)
+
+
+def lint():
+    for command in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+        run(development(), "-m", *command)
+
+
+def docs():
+    for builder, folder in (("html", "build/docs"), ("doctest", "build/doctest")):
+        run(
+            development(),
+            "-m",
+            "sphinx",
+            "-W",
+            "-q",
+            "-d",
+            "build/doctrees",
+            "-b",
+            builder,
+            "docs",
+            folder,
+        )
+
+
+def race(*args):
+    project = editable("bench", "docs", driver_extra())
+    python = environment(ROOT / ".venv-race", GROUPS["peers"], project, ["--no-deps", "lsnms"])
+    run(python, "-m", "benchmarks.race", *args)
+
+
+def asv(*args):
+    python = development()
+    if not (Path.home() / ".asv-machine.json").exists():
+        run(python, "-m", "asv", "machine", "--yes")
+    run(python, "-m", "asv", *args)
+
+
+def package():
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        run(development(), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, ROOT)
+        wheel = next(scratch.glob("*.whl"))
+        for i, source in enumerate([wheel.as_uri(), f"git+{ROOT.as_uri()}"]):
+            python = environment(scratch / f"env{i}", [f"jitops @ {source}"])
+            run(python, "-I", ROOT / "tests" / "installed.py", cwd=scratch)
+            run(python, "-m", "pip", "install", "--quiet", f"jitops[examples] @ {source}")
+            run(python, "-I", ROOT / "docs/examples/main_job.py", scratch / "job.png", cwd=scratch)
+
+
+if __name__ == "__main__":
+    tasks = {task.__name__: task for task in (demo, test, quick, lint, docs, race, asv, package)}
+    if len(sys.argv) < 2 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    tasks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,108 @@
+"""The layers of the package, what importing it costs, and its command line."""
+
+import ast
+import graphlib
+
+import pytest
+
+import jitops as jo
+from tests.support import ROOT, run_python
+
+LAYERS = [
+    {"_core"},
+    {"autodiff"},
+    {"boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random"},
+    {"compat", "dask", "nn", "optim", "state", "checkpoint", "rules", "_precompile"},
+    {"__init__", "__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+SOURCES = {
+    path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.glob("jitops/**/*.py")
+}
+
+
+def imports(path):
+    for node in ast.walk(SOURCES[path]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_or_sideways_with_no_cycle():
+    graph = {name: set() for name in LEVEL}
+    for path in SOURCES:
+        part = path.parts[1].removesuffix(".py")
+        for package, *rest in (name.split(".") for name in imports(path)):
+            if package == "jitops":
+                used = rest[0] if rest and rest[0] in LEVEL else "__init__"
+                assert LEVEL[used] <= LEVEL[part], f"{path} imports {used}"
+                graph[part] |= {used} - {part}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize(
+    ("library", "allowed"),
+    [
+        ("numba.cuda", ["jitops/_core/cuda.py"]),
+        ("cupy", ["jitops/_core/devices.py"]),
+        ("torch", []),
+        ("jax", []),
+        ("scipy", []),
+    ],
+)
+def test_who_imports_a_library(library, allowed):
+    users = [
+        path.as_posix()
+        for path in SOURCES
+        if any(f"{name}.".startswith(f"{library}.") for name in imports(path))
+    ]
+    assert users == allowed
+
+
+@pytest.mark.slow
+def test_importing_compiles_nothing_and_loads_no_framework():
+    program = """
+        import sys
+        from numba.core import event
+        with event.install_recorder("numba:compile") as compiles:
+            import jitops
+            import jitops.compat.tf, jitops.compat.ndimage, jitops.nn, jitops.optim, jitops.state
+        heavy = {"torch", "cupy", "dask", "jax", "numba.cuda", "scipy.ndimage", "scipy.sparse"}
+        print(len(compiles.buffer), heavy & set(sys.modules))
+    """
+    assert run_python(program) == "0 set()"
+
+
+COMMAND = "import runpy; runpy.run_module('jitops', run_name='__main__')"
+
+
+@pytest.mark.slow
+def test_info(tmp_path):
+    lines = run_python(COMMAND, "info", JITOPS_CACHE_DIR=tmp_path, CUDA_VISIBLE_DEVICES="")
+    report = dict(line.split(None, 1) for line in lines.splitlines())
+    assert report["jitops"] == jo.__version__ and report["cache"] == f"{tmp_path} (0 kernels)"
+    assert report["cuda"].startswith("off: no CUDA device") and int(report["threads"]) >= 1
+
+
+@pytest.mark.slow
+def test_after_precompile_first_calls_compile_nothing():
+    assert "kernels" in run_python(COMMAND, "precompile")
+    program = """
+        from numba.core import event
+        from benchmarks.startup import FIRST_CALLS
+        import numpy as np, jitops as jo
+        x = np.random.default_rng(0).random((3000, 64), np.float32)
+        with event.install_recorder("numba:compile") as compiles:
+            for call in FIRST_CALLS.values():
+                eval(call)
+        print({e.data["dispatcher"].py_func.__name__ for _, e in compiles.buffer})
+    """
+    assert run_python(program) == "set()"
+
+
+@pytest.mark.parametrize("options", [{"families": "nms"}, {"dtypes": ["int8"]}, {"device": "tpu"}])
+def test_precompile_refuses(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+        jo.precompile(**options)
