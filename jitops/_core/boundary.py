@@ -27,6 +27,7 @@ class Role(enum.IntFlag):
     TEXT = 8  # strings and objects are allowed
     TUPLE = 16  # a tuple holds several arrays; a list is still one array
     SEQUENCE = 32  # a list or a tuple holds several arrays
+    # The two that write come last, so that one comparison finds both.
     OUT = 64  # the op writes into it
     INPLACE = 128  # the op writes into it when called with inplace=True
 

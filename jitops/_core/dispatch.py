@@ -49,6 +49,17 @@ def _each(name: str, value: Any, role: int) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _passes(value: Any, role: int) -> bool:
+    """Whether `value` is a number, or a tuple of plain arrays, that its role lets through."""
+    if type(value) is tuple and role & (_TUPLE | _SEQUENCE):
+        return all(_passes(item, role & _NUMBER) or _is_plain(item) for item in value)
+    return bool(role & _NUMBER) and type(value) in (bool, int, float)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype in PLAIN_DTYPES
+
+
 class _Crossing:
     """Calls an op's body through a `Boundary`."""
 
@@ -122,16 +133,13 @@ def op(
     def decorate(function: F) -> F:
         crossing = _Crossing(function, {**dict.fromkeys(arrays, Role.ARRAY), **roles}, narrow)
         may_be_none = crossing.optional | frozenset(nullable)
-        slots = [(position, name) for position, name, _ in crossing.slots]
-        role_of = {name: role for _, name, role in crossing.slots}
-        outs = frozenset(name for name, role in role_of.items() if role & _OUT)
-        ndarray = np.ndarray
+        slots, ndarray = crossing.slots, np.ndarray
 
         @functools.wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
-            # Plain NumPy arrays that are only read need no conversion either way.
+            # Plain NumPy arrays need no conversion either way.
             count = len(args)
-            for position, name in slots:
+            for position, name, role in slots:
                 if position < count:
                     value = args[position]
                 elif name in kwargs:
@@ -139,16 +147,12 @@ def op(
                 else:
                     continue
                 if type(value) is ndarray:
-                    if value.dtype not in PLAIN_DTYPES or name in outs:
+                    if value.dtype not in PLAIN_DTYPES or (role >= _OUT and not value.flags.carray):
                         break
-                elif not (
-                    (value is None and name in may_be_none)
-                    or (type(value) in (int, float) and role_of[name] & _NUMBER)
-                ):
+                elif not (name in may_be_none if value is None else _passes(value, role)):
                     break
             else:
-                if "inplace" not in kwargs:
-                    return function(*args, **kwargs)
+                return function(*args, **kwargs)
             return eagerly(crossing, args, kwargs, may_be_none)
 
         return cast(F, public)

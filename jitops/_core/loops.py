@@ -18,13 +18,13 @@ from jitops._core.cuda import BLOCK, WARP, CudaKernel, blocks_for, cuda, cuda_ke
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module, kind_of
 from jitops._core.layout import dense, empty
-from jitops._core.threads import run_parts, run_ranges, threads_for
+from jitops._core.threads import run_ranges
 from jitops._core.warp import block_sum, thread_count, thread_index
 
 # How an operand moves along the innermost axis: not an array, one element a step, or not at all.
 _VALUE, _STEP, _HOLD = "vsh"
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
-_SUM_PART = 1 << 18  # terms in one task: fixed, so that a sum does not depend on the threads
+_SUM_BLOCK = 1 << 15  # terms in one total: fixed, so that a sum does not depend on the threads
 _NUMBERS = frozenset({bool, int, float, tuple, *np.sctypeDict.values()})
 _SMALL = 1 << 12  # elements for which no rule is worth a second thread
 
@@ -133,17 +133,18 @@ def loop(lo, hi, shape, steps, out, {names}):
         lo += n
 """
 _CPU_SUM = """
-def loop(lo, hi, shape, steps, zero, {names}):
-    total = 0.0
-    while lo < hi:
-        n = min(shape[-1] - lo % shape[-1], hi - lo, SUM_RUN)
-        {starts}
-        run = zero
-        for j in range(n):
-            run += function({reads})
-        total += run
-        lo += n
-    return total
+def loop(first, last, size, shape, steps, zero, totals, {names}):
+    for block in range(first, last):
+        lo, hi, total = block * SUM_BLOCK, min(size, (block + 1) * SUM_BLOCK), 0.0
+        while lo < hi:
+            n = min(shape[-1] - lo % shape[-1], hi - lo, SUM_RUN)
+            {starts}
+            run = zero
+            for j in range(n):
+                run += function({reads})
+            total += run
+            lo += n
+        totals[block] = total
 """
 _CUDA_MAP = """
 def loop(n, shape, steps, out, {names}):
@@ -169,6 +170,7 @@ def _generate(template: str, function: Callable[..., Any], pattern: str, **parts
         "uint64": np.uint64,
         "float64": np.float64,
         "SUM_RUN": _SUM_RUN,
+        "SUM_BLOCK": _SUM_BLOCK,
         "WARP": WARP,
         "cuda": cuda,
         "block_sum": block_sum,
@@ -219,16 +221,10 @@ def _fill_cuda(out: Array, plan: _Plan, function: Callable[..., Any], cost: int)
 @Variants
 def _total(like: Array, plan: _Plan, function: Callable[..., Any], dtype: Any, cost: int) -> Array:
     loop, n = _cpu_loop(_CPU_SUM, function, plan.pattern), math.prod(plan.shape)
-    args = (plan.shape, plan.steps, dtype.type(0), *plan.operands)
-    if n <= _SUM_PART:
-        return np.array(loop(0, n, *args))
-    parts = range(0, n, _SUM_PART)
-
-    def part(p: int) -> float:
-        return loop(parts[p], min(n, parts[p] + _SUM_PART), *args)
-
-    threaded = threads_for(n * cost) > 1
-    return np.array(sum(run_parts(part, len(parts)) if threaded else map(part, range(len(parts)))))
+    totals = np.empty(-(-n // _SUM_BLOCK))
+    args = n, plan.shape, plan.steps, dtype.type(0), totals, *plan.operands
+    run_ranges(loop, totals.size, n * cost, *args)
+    return np.array(totals.sum())
 
 
 @_total.defcuda
@@ -278,7 +274,9 @@ def sum_rule(
     if size <= _SMALL and (plain := _plain_plan(shape, operands)):
         pattern, flat = plain
         loop = _cpu_loop(_CPU_SUM, function, pattern).dispatcher
-        return np.array(loop(0, size, (size,), (1,) * len(flat), np.dtype(dtype).type(0), *flat))
+        total = np.empty(1)
+        loop(0, 1, size, (size,), (1,) * len(flat), np.dtype(dtype).type(0), total, *flat)
+        return total.reshape(())
     like = _first_array(operands)
     if 0 in shape:
         return array_module(like).zeros((), np.float64)

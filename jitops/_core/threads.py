@@ -7,10 +7,12 @@ call finishes even if every worker is busy with another thread's job.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from jitops._core.checks import as_int
@@ -49,6 +51,7 @@ class _Pool:
 _pool = _Pool()
 _chosen: int | None = None
 _default: int | None = None
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 def _after_fork() -> None:
@@ -78,6 +81,8 @@ def get_num_threads() -> int:
     True
     """
     global _default
+    if _alone.get():
+        return 1
     if _chosen is not None:
         return _chosen
     if _default is None:
@@ -103,6 +108,16 @@ def set_num_threads(n: int) -> None:
     """
     global _chosen
     _chosen = as_int("n", n, minimum=1)
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's ops off the pool, for tasks whose scheduler already fills the cores."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def threads_for(work: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
-from jitops._core.threads import GRAIN, run_parts, run_ranges
+from jitops._core.threads import GRAIN, run_parts, run_ranges, single_threaded
 from tests.support import run_python, threads
 
 
@@ -22,6 +22,13 @@ def test_parts_run_at_the_same_time():
     meeting = threading.Barrier(3, timeout=60)
     with threads(3):
         assert sorted(run_parts(lambda _: meeting.wait(), 3)) == [0, 1, 2]
+
+
+def test_single_threaded_applies_to_one_thread():
+    with threads(3), ThreadPoolExecutor(1) as pool:
+        with single_threaded():
+            assert (jo.get_num_threads(), pool.submit(jo.get_num_threads).result()) == (1, 3)
+        assert jo.get_num_threads() == 3
 
 
 def test_an_error_in_a_part_reaches_the_caller():
