@@ -8,7 +8,7 @@ import numpy as np
 
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import empty
+from jitops._core.layout import require_memory
 from jitops.scatter import fold_cpu, fold_cuda
 from jitops.scatter.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
 from jitops.scatter.slots import Slots
@@ -16,6 +16,7 @@ from jitops.scatter.take import take
 from jitops.scatter.values import rounded
 
 LARGEST_SCRATCH = 1 << 24  # slots for which assignment on CUDA may keep a word each
+_SURE_TO_FIT = 1 << 20
 
 _fold = Variants(fold_cpu.fold)
 _fold.defcuda(fold_cuda.fold)
@@ -37,8 +38,13 @@ def _fold_into(table: Array, items: Array, slots: Slots, combine: Combine) -> Ar
 
 def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None) -> Array:
     """A table of `dtype` in which each slot combines `start` (or the identity) with its items."""
-    table = empty(items, slots.table_shape, dtype)
-    table.fill(identity(combine, table.dtype) if start is None else start)
+    if slots.outer * slots.n * slots.inner > _SURE_TO_FIT:
+        require_memory("the result", slots.table_shape, dtype, items)
+    if combine is ADD and start is None:
+        table = array_module(items).zeros(slots.table_shape, dtype)
+    else:
+        table = array_module(items).empty(slots.table_shape, dtype)
+        table.fill(identity(combine, table.dtype) if start is None else start)
     return _fold_into(table, items, slots, combine)
 
 

@@ -15,11 +15,12 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
 from jitops._core.threads import GRAIN, run_parts, run_ranges, threads_for
 from jitops.scatter.combine import ASSIGN, Combine, accumulator, identity
-from jitops.scatter.prefetch import AHEAD, prefetch_row
+from jitops.scatter.prefetch import AHEAD, prefetch, prefetch_row
 from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64
 
+SMALL = 1 << 13  # elements of table and items for which no plan is worth making
 CACHED = 1 << 15  # elements of a table that stay in a core's cache
 WIDE = 8  # elements of a row that is worth moving as a whole
 SPARSE = 8  # slots for each item, above which no pass over the table is affordable
@@ -60,16 +61,19 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
     def stream_values(table: Any, ids: Any, data: Any, step: Any) -> int:
         missed = 0
         for start in range(0, ids.size, _TILE):
-            first, stop = u64(start), u64(min(start + _TILE, ids.size))
-            if start + _TILE <= ids.size and _has_long_runs(ids, start):
-                missed += stream_runs(table, ids, data, step, first, stop)
+            stop = min(start + _TILE, ids.size)
+            if stop < start + _TILE or _has_long_runs(ids, start):
+                missed += stream_runs(table, ids, data, step, u64(start), u64(stop))
                 continue
-            for i in range(first, stop):
-                slot = u64(np.int64(ids[i]))
-                if slot < u64(table.size):
-                    table[slot] = apply(table[slot], wide(data[i * step]))
-                else:
-                    missed += 1
+            for line in range(start, stop, 8):
+                prefetch(ids, (line + _TILE) * ids.itemsize)
+                prefetch(data, (line + _TILE) * data.itemsize * np.int64(step))
+                for k in range(8):
+                    slot = u64(np.int64(ids[u64(line + k)]))
+                    if slot < u64(table.size):
+                        table[slot] = apply(table[slot], wide(data[u64(line + k) * step]))
+                    else:
+                        missed += 1
         return missed
 
     @rule
@@ -118,14 +122,13 @@ def _stream_for(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
 
 def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, parts: int) -> int:
     """Stream each part of the items into a table of its own, then those into `out` in order."""
-    wide, ids = accumulator(combine, out.dtype), slots.ids
+    wide, ids, (data, _, row) = accumulator(combine, out.dtype), slots.ids, items
     stream, tables = _stream_for(combine.among, wide), np.empty((parts, out.size), wide)
 
     def part(p: int) -> int:
         lo, hi = ids.size * p // parts, ids.size * (p + 1) // parts
         tables[p] = identity(combine, wide)
-        data = items.flat[lo * items.row_step :]
-        return stream(0, 1, tables[p], ids[lo:hi], slots.n, slots.inner, data, 0, items.row_step)
+        return stream(0, 1, tables[p], ids[lo:hi], slots.n, slots.inner, data[lo * row :], 0, row)
 
     missed = sum(run_parts(part, parts))
     zeros = np.zeros(parts, np.int64)
@@ -253,8 +256,11 @@ def fold(out: Array, items: Items, slots: Slots, combine: Combine) -> None:
     """Combine `items` into the flat table `out`, which is spoilt if an unchecked id is refused."""
     m, inner = slots.ids.size, slots.inner
     work, size = slots.outer * m * inner, slots.n * inner
-    if (inner >= WIDE and size > CACHED and work >= 2 * GRAIN) or (
-        slots.n > SPARSE * m and size > CACHED // 8 and accumulator(combine, out.dtype) != out.dtype
+    if work + size <= SMALL:
+        stream = _stream_for(combine, out.dtype)
+        missed = stream(0, slots.outer, out, slots.ids, slots.n, inner, *items)
+    elif (inner >= WIDE and size > CACHED and work >= 2 * GRAIN) or (
+        slots.n > SPARSE * m and accumulator(combine, out.dtype) != out.dtype
     ):
         missed = _fold_groups(out, items, slots, combine, work)
     else:

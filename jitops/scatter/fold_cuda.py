@@ -73,16 +73,16 @@ def _sorted(slots: Slots) -> tuple[Array, Array]:
 def _fold_in_order(out: Array, items: Items, slots: Slots, combine: Combine) -> None:
     xp, wide = array_module(out), accumulator(combine, out.dtype)
     (keys, order), outer, inner = _sorted(slots), slots.outer, slots.inner
-    chunks = 0
+    (data, plane, row), chunks = items, 0
     while chunks != 1:
         permuted, chunks = int(chunks == 0), -(-keys.size // CHUNK)
         total = outer * chunks * inner
         next_keys, next_data = xp.empty(2 * chunks, keys.dtype), xp.empty(2 * total, wide)
-        sizes = (outer, slots.n, inner, items.plane_step, items.row_step, CHUNK, permuted)
+        sizes = (outer, slots.n, inner, plane, row, CHUNK, permuted)
         _run_folder(combine, wide).launch(
-            blocks_for(total), BLOCK, out, keys, order, items.flat, next_keys, next_data, sizes
+            blocks_for(total), BLOCK, out, keys, order, data, next_keys, next_data, sizes
         )
-        keys, items = next_keys, Items(next_data, 2 * chunks * inner, inner)
+        keys, data, plane, row = next_keys, next_data, 2 * chunks * inner, inner
 
 
 def fold(out: Array, items: Items, slots: Slots, combine: Combine) -> None:

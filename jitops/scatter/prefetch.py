@@ -10,13 +10,15 @@ from numba.extending import intrinsic
 
 from jitops._core.compile import rule
 
-AHEAD = 12  # rows between the request and the use
+AHEAD = 6  # rows between the request and the use
 _LINE = 64
 _MOST_BYTES = 512  # further into a row, the hardware has noticed the pattern
 
 
 @intrinsic
-def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
+def prefetch(typing: Any, array: Any, byte: Any) -> Any:
+    """Start loading the cache line that lies `byte` bytes into `array`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
@@ -33,4 +35,4 @@ def _prefetch(typing: Any, array: Any, byte: Any) -> Any:
 def prefetch_row(flat: Any, start: int, length: int) -> None:
     """Start loading ``flat[start : start + length]``. It is harmless if that is out of bounds."""
     for byte in range(0, min(length * flat.itemsize, _MOST_BYTES) + _LINE - flat.itemsize, _LINE):
-        _prefetch(flat, start * flat.itemsize + byte)
+        prefetch(flat, start * flat.itemsize + byte)

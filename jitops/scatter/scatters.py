@@ -43,9 +43,10 @@ def _scatter(
     if as_bool("inplace", inplace):
         fold_in_place(target, updates, slots, combine)
         return target
-    return rounded(
-        primitives.scatter(rounded(target, working), updates, slots=slots, combine=combine), dtype
-    )
+    if dtype is working:
+        return primitives.scatter(target, updates, slots=slots, combine=combine)
+    result = primitives.scatter(target.astype(working), updates, slots=slots, combine=combine)
+    return rounded(result, dtype)
 
 
 @_scatter_op

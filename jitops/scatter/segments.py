@@ -19,8 +19,7 @@ from jitops.scatter.primitives import gather, is_extremum, segment
 from jitops.scatter.slots import Slots, as_ids, largest, resolve
 from jitops.scatter.values import as_element, rounded
 
-_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
-_TOTALS: dict[str, np.dtype[Any]] = {"b": _INT64, "i": _INT64, "u": np.dtype(np.uint64)}
+_FLOAT64, _INT64, _UINT64 = map(np.dtype, (np.float64, np.int64, np.uint64))
 _segment_op = op("data", segment_ids=Role.CONSTANT)
 
 
@@ -51,9 +50,11 @@ def _filled(result: Array, slots: Slots, fill_value: Any, present: Any) -> Array
 
 
 def _reduced(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
-    dtype = _TOTALS.get(data.dtype.kind, data.dtype) if combine in (ADD, MUL) else data.dtype
+    dtype = data.dtype
+    if dtype.kind != "f" and combine in (ADD, MUL):
+        dtype = _UINT64 if dtype.kind == "u" else _INT64
     result = segment(data, slots=slots, combine=combine, dtype=dtype)
-    if fill_value is None:
+    if fill_value is None or (combine is ADD and type(fill_value) is int and not fill_value):
         return result
     return _filled(result, slots, fill_value, identity(combine, dtype))
 

@@ -8,7 +8,7 @@ Kernels see them as ``(outer, n, inner)`` and ``(outer, m, inner)``, with one id
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,12 +25,8 @@ MODES = ("raise", "drop", "clip", "wrap")
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 
 
-class Items(NamedTuple):
-    """Items for a kernel. Element ``(o, i, j)`` is ``flat[o * plane_step + i * row_step + j]``."""
-
-    flat: Array
-    plane_step: int
-    row_step: int
+Items = tuple[Array, int, int]
+"""``(data, plane, row)``, in which element ``(o, i, j)`` is ``data[o * plane + i * row + j]``."""
 
 
 class Slots:
@@ -88,9 +84,9 @@ class Slots:
         if x.shape != self.items_shape:
             if x.ndim <= len(self.after):
                 row = x if x.size == self.inner else np.broadcast_to(x, self.after)
-                return Items(dense(row).ravel(), 0, 0)
+                return dense(row).ravel(), 0, 0
             x = np.broadcast_to(x, self.items_shape)
-        return Items(dense(x).ravel(), self.ids.size * self.inner, self.inner)
+        return dense(x).ravel(), self.ids.size * self.inner, self.inner
 
 
 @rule
