@@ -64,6 +64,10 @@ def _unpack(_: Any, packed: dict[str, Any]) -> Any:
     return compiler().dispatcher._Kernel._rebuild(**packed)
 
 
+def _ints(size: Any) -> tuple[int, ...]:
+    return tuple(map(int, size if isinstance(size, tuple) else (size,)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _configured(dispatcher: Any, grid: Any, block: Any, device: int, stream: int) -> Any:
     """``dispatcher[grid, block, stream]``, without the warning that small grids get."""
@@ -75,7 +79,7 @@ def _configured(dispatcher: Any, grid: Any, block: Any, device: int, stream: int
             0,
         )
         try:
-            return dispatcher[grid, block, queue]
+            return dispatcher[_ints(grid), _ints(block), queue]
         finally:
             module.config.CUDA_LOW_OCCUPANCY_WARNINGS = warn
 

@@ -26,6 +26,7 @@ _VALUE, _STEP, _HOLD = "vsh"
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
 _SUM_BLOCK = 1 << 15  # terms in one total: fixed, so that a sum does not depend on the threads
 _NUMBERS = frozenset({bool, int, float, tuple, *np.sctypeDict.values()})
+_WIDE = 32  # elements in a row that is worth a loop of its own
 _SMALL = 1 << 12  # elements for which no rule is worth a second thread
 
 
@@ -98,6 +99,25 @@ def _plain_plan(shape: tuple[int, ...], operands: Sequence[Any]) -> tuple[str, l
         else:
             return None
     return pattern, flat
+
+
+def _widened(plan: _Plan) -> _Plan:
+    """`plan` with short rows, such as an image's channels, joined so that the CPU loop vectorizes.
+
+    That works if each array either runs straight through or repeats one row, which is then tiled.
+    """
+    if len(plan.shape) != 2 or not plan.shape[1] < _WIDE < plan.shape[0]:
+        return plan
+    (rows, width), pairs = plan.shape, list(zip(plan.steps[::2], plan.steps[1::2], strict=True))
+    if (1, 0) in pairs:
+        return plan
+    count = 4 * _WIDE
+    operands = [
+        np.tile(x, count) if pair == (0, 1) else x
+        for x, pair in zip(plan.operands, pairs, strict=True)
+    ]
+    steps = tuple(step for outer, inner in pairs for step in (outer * count, inner))
+    return _Plan(plan.pattern, (-(-rows // count), width * count), steps, operands)
 
 
 def _all_fortran(operands: Sequence[Any], shape: tuple[int, ...]) -> bool:
@@ -208,7 +228,7 @@ def _cuda_loop(template: str, function: Callable[..., Any], pattern: str) -> Cud
 
 @Variants
 def _fill(out: Array, plan: _Plan, function: Callable[..., Any], cost: int) -> None:
-    loop = _cpu_loop(_CPU_MAP, function, plan.pattern)
+    loop, plan = _cpu_loop(_CPU_MAP, function, plan.pattern), _widened(plan)
     run_ranges(loop, out.size, out.size * cost, plan.shape, plan.steps, out, *plan.operands)
 
 
@@ -221,7 +241,7 @@ def _fill_cuda(out: Array, plan: _Plan, function: Callable[..., Any], cost: int)
 @Variants
 def _total(like: Array, plan: _Plan, function: Callable[..., Any], dtype: Any, cost: int) -> Array:
     loop, n = _cpu_loop(_CPU_SUM, function, plan.pattern), math.prod(plan.shape)
-    totals = np.empty(-(-n // _SUM_BLOCK))
+    totals, plan = np.empty(-(-n // _SUM_BLOCK)), _widened(plan)
     args = n, plan.shape, plan.steps, dtype.type(0), totals, *plan.operands
     run_ranges(loop, totals.size, n * cost, *args)
     return np.array(totals.sum())

@@ -199,9 +199,10 @@ def unshared(gradients: Iterable[Array], seeds: Iterable[Array]) -> list[Array]:
     results = []
     for x in gradients:
         if x is not None and not isinstance(x, Traced):
-            whole = x.flags.c_contiguous or x.flags.f_contiguous
+            by_stride = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
+            whole = x.transpose(by_stride).flags.c_contiguous  # in any order of the axes
             if owner(x) in taken or not whole or not getattr(x.flags, "writeable", True):
-                x = x.copy()
+                x = x.copy("K" if whole else "C")
             taken.add(owner(x))
         results.append(x)
     return results

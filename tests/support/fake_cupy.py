@@ -47,6 +47,7 @@ class Device:
 
 cuda = SimpleNamespace(
     Device=Device,
+    get_current_stream=lambda: SimpleNamespace(ptr=0),
     runtime=SimpleNamespace(
         getDevice=lambda: _current[-1], getDeviceCount=lambda: 2, CUDARuntimeError=RuntimeError
     ),
@@ -169,6 +170,14 @@ class ndarray:
         if function.__module__ != "numpy":
             return _call(function, args, options)
         return _function(function.__name__)(*args, **options)
+
+    def __dlpack__(self, *, stream=None, **options):
+        return (self._host if self._host.flags.writeable else self._host.copy()).__dlpack__(
+            **options
+        )
+
+    def __dlpack_device__(self):
+        return self._host.__dlpack_device__()
 
     def __reduce__(self):
         return array, (self._host,)

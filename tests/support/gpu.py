@@ -1,11 +1,13 @@
 """The `cuda` device of the tests: a real GPU if there is one, else the simulator.
 
-Without a GPU each launch is also compiled for real, through the library's own dispatcher and disk
-cache, to PTX and on to a cubin. So every kernel is compiled for every dtype that a test gives it.
+Without a GPU each launch also takes the real path as far as the driver: it is compiled, through the
+disk cache, to PTX and on to a cubin, and numba-cuda packs its arguments. So every kernel is
+compiled for every dtype that a test gives it.
 """
 
 import functools
 import os
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +16,7 @@ from jitops._core import cuda, devices, kinds
 from tests.support.simulator import Memory, Simulator
 
 CAPABILITY = (9, 0)
-compiled = {}  # kernel name -> its latest build
+compiled = {}  # kernel name -> the code of its latest launch
 
 
 @functools.cache
@@ -29,18 +31,31 @@ def has_real_gpu():
 def compiler_without_driver():
     """``numba.cuda``, with the few places that ask the driver answered for it."""
     module = cuda.compiler()
+    from cuda.core._kernel_arg_handler import ParamHolder
     from numba.cuda import codegen, dispatcher
 
+    def launch(stream, config, kernel, *arguments):
+        ParamHolder(arguments)  # packs them as the driver would get them
+
+    def bind(build):
+        build._codelibrary.get_cubin()
+
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=CAPABILITY)
-    dispatcher._Kernel.bind = lambda build: build._codelibrary.get_cubin()
+    dispatcher.launch, dispatcher._Kernel.bind = launch, bind
     codegen.CUDACodeLibrary._ensure_cc = lambda _, cc: cc or (*CAPABILITY, "a")
+    codegen.CUDACodeLibrary.get_cufunc = _note
     codegen.JITCUDACodegen.magic_tuple = lambda _: ("no driver", CAPABILITY)
     return module
 
 
+def _note(library):
+    compiled[re.fullmatch(r"(.*)_[0-9a-f]+", library.name)[1]] = library
+    return SimpleNamespace(kernel=None)
+
+
 def ptx_of(name):
     """The PTX of the latest launch of the kernel function called `name`, without a GPU."""
-    return compiled[name].inspect_asm(None)
+    return compiled[name].get_asm_str()
 
 
 def _as_numba_passes(value):
@@ -58,15 +73,14 @@ def load_cupy():
         return devices.cupy()
     from tests.support import fake_cupy
 
-    simulator = Simulator()
+    simulator, up_to_the_driver = Simulator(), cuda.CudaKernel._run
 
     def run(kernel, grid, block, args):
         assert np.prod(block) <= (kernel.max_threads or cuda.BLOCK), "the kernel needs max_threads"
-        args = [x._host if isinstance(x, fake_cupy.ndarray) else x for x in args]
         if os.environ.get("JITOPS_TEST_PTX") != "0":
             compiler_without_driver()
-            signature = tuple(map(kernel.dispatcher.typeof_pyval, map(_writable, args)))
-            compiled[kernel.function.__name__] = kernel.dispatcher.compile(signature)
+            up_to_the_driver(kernel, grid, block, args)
+        args = [x._host if isinstance(x, fake_cupy.ndarray) else x for x in args]
         with simulator.standing_in_for(cuda.cuda):
             simulator.launch(kernel.function, grid, block, [_as_numba_passes(x) for x in args])
         run.launches += 1
@@ -76,8 +90,3 @@ def load_cupy():
     kinds._BY_TYPE[fake_cupy.ndarray] = kinds.CUPY
     cuda.CudaKernel._run = run
     return fake_cupy
-
-
-def _writable(x):
-    """CuPy has no read-only arrays."""
-    return np.empty((0,) * x.ndim, x.dtype) if isinstance(x, np.ndarray) else x
