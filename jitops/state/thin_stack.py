@@ -26,7 +26,7 @@ _consumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _Step:
-    """One call: its slots in the stack seen as a table of rows, and the call before it."""
+    """One call: the slots it touches, and the call before it."""
 
     def __init__(self, slots: tuple[Array, Array], earlier: _Step | None) -> None:
         self.slots = slots
@@ -66,8 +66,14 @@ def _written_rule(
     return needed[0] and step.changed(g, scatter_update, 0), of_values
 
 
-def _begin(boundary: Boundary, stack: Array, index: Array) -> tuple[Array, _Step]:
+def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tuple[Array, _Step]:
     """Check a call; return the stack to work on and the step."""
+    if str(getattr(stack, "dtype", "")).endswith("bfloat16"):
+        raise TypeError("stack must not be bfloat16, which every step would have to convert whole")
+    if writes and stack is not None:
+        stack = boundary.take_written("stack", stack, Role.KEEP_HALF)
+    else:
+        stack = take(boundary, "stack", stack, Role.KEEP_HALF)
     if _consumed.get(id(stack)) is stack:
         raise ValueError(
             "stack must be the handle that the latest thin_stack_get or thin_stack_set returned, "
@@ -93,17 +99,15 @@ def _consume(stack: Array) -> None:
 
 def _get(stack: Array, index: Array) -> tuple[Array, Array]:
     with Boundary([("stack", stack), ("index", index)]) as boundary:
-        raw, step = _begin(boundary, take(boundary, "stack", stack, Role.KEEP_HALF), index)
+        raw, step = _begin(boundary, stack, index, writes=False)
         result = _read(raw, step=step)
         _consume(stack)
-        return boundary.give(result, "stack")
+        return boundary.give(result)
 
 
 def _set(stack: Array, index: Array, values: Array) -> Array:
     with Boundary([("stack", stack), ("index", index), ("values", values)]) as boundary:
-        if stack is None:
-            raise TypeError("stack must be an array, got None")
-        raw, step = _begin(boundary, boundary.take_written("stack", stack, Role.KEEP_HALF), index)
+        raw, step = _begin(boundary, stack, index, writes=True)
         values = take(boundary, "values", values, Role.NUMBER | Role.KEEP_HALF)
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
         scatter_update(detach(raw), step.slots, detach(values), inplace=True, mode="drop")

@@ -75,6 +75,8 @@ def segment(name, data, ids, n, axis=0, mode="raise", fill_value=None, **_):
     slots = [slot(i, n, mode) for i in ids.ravel()]
     dtype = function(np.ones((1, 1), data.dtype), axis=0).dtype
     shape = items.shape if name == "softmax" else (n, *items.shape[1:])
+    if name in ("min", "max") and dtype.kind in "iu":
+        default = np.iinfo(dtype).max if name == "min" else np.iinfo(dtype).min
     out = np.full(shape, default if fill_value is None else fill_value, dtype)
     for k in set(slots) - {None}:
         members = np.flatnonzero([s == k for s in slots])
