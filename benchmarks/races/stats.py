@@ -41,7 +41,7 @@ def with_backward(ours, theirs, shapes, device):
     args = [tensor(normal(shape, seed), device, True) for seed, shape in enumerate(shapes)]
     results = theirs(torch, *args)
     results = results if isinstance(results, tuple) else (results,)
-    seeds = [tensor(normal(tuple(y.shape), 9), device) for y in results]
+    seeds = [torch.randn_like(y) for y in results]  # in the layout of the results
     return Heat(
         lambda: torch.autograd.grad(ours(*args), args, seeds),
         {"torch": lambda: torch.autograd.grad(theirs(torch, *args), args, seeds)},

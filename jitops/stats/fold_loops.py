@@ -15,10 +15,11 @@ import numpy as np
 
 from jitops._core.compile import kernel, rule
 from jitops._core.cuda import cuda_kernel
+from jitops.stats.memory import STACK_ITEMS, stack_like
 from jitops.stats.teams import BATCH, STRETCH, join_team, team_reducer
-from jitops.stats.vectors import STACK_DOUBLES, larger, plus, stack_doubles
+from jitops.stats.vectors import larger, plus
 
-TILE = STACK_DOUBLES // 4  # columns in one task; their totals stay in the first-level cache
+TILE = STACK_ITEMS // 4  # columns in one task; their totals stay in the first-level cache
 
 
 class Fold(NamedTuple):
@@ -90,7 +91,7 @@ def loop(lo, hi, {signature}):
 COLUMNS = """
 def loop(lo, hi, {signature}):
     groups, count, parts, span = split
-    totals = stack_doubles()
+    totals = stack_like(partial)
     tiles = (kept[-1] + TILE - 1) // TILE
     step$k = reduced_steps[($k + 1) * len(reduced) - 1]
     for task in range(lo, hi):
@@ -225,7 +226,7 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         "TILE": TILE,
         "offset": _offset,
         "join_team": join_team,
-        "stack_doubles": stack_doubles,
+        "stack_like": stack_like,
         **{kind.__name__: kind for kind in (np.int64, np.uint64, np.float64)},
     }
     arrays = [k for k, how in enumerate(pattern) if how]

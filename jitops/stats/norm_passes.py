@@ -22,9 +22,11 @@ from jitops._core.loops import map_rule
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
 from jitops.stats.arrange import Shape, reduction
+from jitops.stats.columns import map_columns, suits_columns
 from jitops.stats.deviations import ONE_PASS, SHIFTED_SUMS, SHORT, plain_moments, short_tail, spread
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
+from jitops.stats.memory import lookahead
 from jitops.stats.teams import lanes_for, launch_teams, power_of_two, rows_suffice
 
 f64 = np.float64
@@ -83,6 +85,10 @@ def _row_style(x: Array, rows: _Rows, style: Style) -> tuple[float, ...]:
     return style.eps, style.divisor, float(style.centred), 1.0 + again
 
 
+def _ahead(x: Array, rows: _Rows) -> int:
+    return lookahead(x, rows.segments * rows.run)
+
+
 def _lanes(rows: _Rows) -> int:
     length = rows.slabs * rows.segments * rows.run
     return min(lanes_for(length), max(lanes_for(rows.run), min(WARP, power_of_two(rows.run))))
@@ -91,7 +97,7 @@ def _lanes(rows: _Rows) -> int:
 @Variants
 def _forward_rows(x: Array, rows: _Rows, is_dense: bool, style: Any, *arrays: Array) -> None:
     loop = norm_rows.FORWARD[is_dense][0]
-    run_ranges(loop, rows.rows, 2 * x.size, tuple(rows), style, x, *arrays)
+    run_ranges(loop, rows.rows, 2 * x.size, _ahead(x, rows), tuple(rows), style, x, *arrays)
 
 
 @_forward_rows.defcuda
@@ -137,7 +143,11 @@ def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> 
         _forward_rows(x.ravel(), *found, _row_style(x, found[0], style), *arrays)
         return y, stats
     stats = _statistics(x, axes, style)
-    operands = x, *_for_map(x, axes, *stats), dense(weight), dense(bias)
+    high, low, scale = _for_map(x, axes, *stats)
+    if suits_columns(x, scale, weight):
+        with np.errstate(invalid="ignore", over="ignore"):
+            return map_columns(x, None, high, scale * weight, bias - low * scale * weight), stats
+    operands = x, high, low, scale, dense(weight), dense(bias)
     return map_rule(norm_rows.normalized, x.shape, x.dtype, *operands), stats
 
 
@@ -160,7 +170,7 @@ def _backward_rows(
     x: Array, arrays: Any, rows: _Rows, is_dense: bool, style: Any, wanted: bool
 ) -> Any:
     """Fill the last of `arrays`, (g, weight, stats, dx); return the parameters' gradients."""
-    args = (tuple(rows), style, x.ravel(), *(each.ravel() for each in arrays))
+    args = (_ahead(x, rows), tuple(rows), style, x.ravel(), *(each.ravel() for each in arrays))
     if is_dense:
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
         chunk = rows.period * min(CHUNK, max(SHORT, rows.rows // (rows.period * 32)))
@@ -212,5 +222,10 @@ def backward(
             parameters = _parameter_sums(x, g, stats, weight.shape) if wanted else (None, None)
         level = (totals[0] * (style.centred / style.divisor)).astype(x.dtype)
         slope = (totals[1] / style.divisor).astype(x.dtype)
+        high, low, scale = stats
+        if suits_columns(x, scale, weight):
+            tilt = slope * scale * scale
+            coefficients = high, -tilt, low * tilt - level * scale, weight * scale
+            return map_columns(x, g, *coefficients), *parameters
     operands = x, g, *stats, weight, *_for_map(x, axes, level, slope)
     return map_rule(norm_rows.input_gradient, x.shape, x.dtype, *operands), *parameters

@@ -10,7 +10,8 @@ from jitops._core.compile import FUSE, kernel, rule
 from jitops._core.cuda import cuda_kernel
 from jitops._core.scalar import sqrt
 from jitops.stats.deviations import mean_and_scatter, usable
-from jitops.stats.teams import ALONE, join_team, row_map, row_sums
+from jitops.stats.memory import drain
+from jitops.stats.teams import join_team, row_map, row_sums
 
 f64 = np.float64
 
@@ -95,7 +96,10 @@ def _held_gradient(j: Any, x: Any, g: Any, stat: Any, weight: Any, level: Any, s
 _deviation_sums = row_sums(_deviation)
 _dense_sums, _held_sums = row_sums(_dense_terms), row_sums(_held_terms)
 _write_dense, _write_held = row_map(_dense_output), row_map(_held_output)
-_write_dense_gradient, _write_held_gradient = row_map(_dense_gradient), row_map(_held_gradient)
+_write_dense_gradient, _write_held_gradient = (
+    row_map(_dense_gradient, 2),
+    row_map(_held_gradient, 2),
+)
 
 
 @rule
@@ -176,9 +180,12 @@ def _backward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) 
 
 def _forward_kernels(body: Any) -> tuple[Any, Any]:
     @kernel
-    def normalize_rows(lo: int, hi: int, geometry: Any, style: Any, *arrays: Any) -> None:
+    def normalize_rows(
+        lo: int, hi: int, ahead: int, geometry: Any, style: Any, *arrays: Any
+    ) -> None:
         for row in range(lo, hi):
-            body(row, ALONE, geometry, style, arrays)
+            body(row, (0, ahead), geometry, style, arrays)
+        drain()
 
     @cuda_kernel
     def normalize_teams(
@@ -211,21 +218,24 @@ def _backward_teams(body: Any) -> Any:
 
 
 @kernel
-def held_gradient_rows(lo: int, hi: int, geometry: Any, style: Any, *arrays: Any) -> None:
+def held_gradient_rows(
+    lo: int, hi: int, ahead: int, geometry: Any, style: Any, *arrays: Any
+) -> None:
     for row in range(lo, hi):
-        _backward_held(row, ALONE, geometry, style, arrays)
+        _backward_held(row, (0, ahead), geometry, style, arrays)
+    drain()
 
 
 @kernel
 def dense_gradient_rows(
-    lo: int, hi: int, chunk: int, geometry: Any, style: Any, *arrays: Any
+    lo: int, hi: int, chunk: int, ahead: int, geometry: Any, style: Any, *arrays: Any
 ) -> None:
     """Also adds up, in `sums`, the gradients of the bias and the weight for each chunk of rows."""
     x, g, _, stats, _, sums = arrays
     _, rows, _, n, period = geometry
     chunks = (rows + chunk - 1) // chunk
     for row in range(lo * chunk, min(hi * chunk, rows)):
-        _backward_dense(row, ALONE, geometry, style, arrays)
+        _backward_dense(row, (0, ahead), geometry, style, arrays)
         own, stat = row // chunk * period + row % period, stats[row::rows]
         by_bias, by_weight = sums[own * n :], sums[(chunks * period + own) * n :]
         args = x[row * n :], g[row * n :], (stat[0], stat[1], stat[2])
@@ -233,6 +243,7 @@ def dense_gradient_rows(
             a, b = _held_terms(np.uint64(j), *args)
             by_bias[np.uint64(j)] += a
             by_weight[np.uint64(j)] += b
+    drain()
 
 
 # By whether the parameters are dense: the CPU's kernel and CUDA's, and CUDA's for the gradient.

@@ -14,10 +14,12 @@ from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import log
 from jitops._core.threads import run_ranges
-from jitops.stats.teams import ALONE, join_team, lanes_for, launch_teams, row_map, row_max, row_sums
+from jitops.stats.memory import drain, lookahead
+from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map, row_max, row_sums
 from jitops.stats.vectors import decay
 
 f32, f64 = np.float32, np.float64
+KEPT = 1 << 18  # the longest row whose exponentials the CPU stores
 
 
 @rule
@@ -76,14 +78,14 @@ def _exponential(j: Any, x: Any, top: Any) -> Any:
 
 
 @rule
-def _stored_exponential(j: Any, x: Any, top: Any, out: Any) -> Any:
-    out[j] = value = decay(below(x[j], top))
+def _stored_exponential(j: Any, x: Any, top: Any, kept: Any) -> Any:
+    kept[j] = value = decay(below(x[j], top))
     return value, f32(0)
 
 
 @rule
-def _scaled(j: Any, x: Any, factor: Any) -> Any:
-    return x[j] * factor
+def _scaled(j: Any, x: Any, kept: Any, factor: Any) -> Any:
+    return kept[j] * factor
 
 
 @rule
@@ -132,14 +134,23 @@ def softmax_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> No
     _write(team, out[row * n : row * n + n], (line, top, factor))
 
 
-@rule
-def _softmax_row_cpu(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
-    """On the CPU, a second exponential costs more than a second store."""
-    line, result = x[row * n : row * n + n], out[row * n : row * n + n]
-    top = row_max(team, line, x.dtype.type(-np.inf))
-    total = _store_and_sum(team, n, (line, top, result))[0]
-    factor = x.dtype.type(inverse(total) * (extra[row] if len(extra) else f32(1)))
-    _scale(team, result, (result, factor))
+@kernel
+def _stored_softmax_rows(
+    lo: int, hi: int, ahead: int, n: int, x: Any, extra: Any, out: Any, kept: Any
+) -> None:
+    """On the CPU, a second exponential costs more than a round trip through the cache."""
+    team = 0, ahead
+    for row in range(lo, hi):
+        line = x[row * n : row * n + n]
+        top = row_max(team, line, x.dtype.type(-np.inf))
+        total = _store_and_sum(team, n, (line, top, kept))[0]
+        factor = x.dtype.type(inverse(total) * (extra[row] if len(extra) else f32(1)))
+        _scale(team, out[row * n : row * n + n], (line, kept, factor))
+    drain()
+
+
+def _with_scratch(lo: int, hi: int, ahead: int, n: int, x: Array, *arrays: Array) -> None:
+    _stored_softmax_rows(lo, hi, ahead, n, x, *arrays, np.empty(n, x.dtype))
 
 
 @functools.cache
@@ -154,7 +165,7 @@ def gradient_row(term: Callable[..., Any], gradient: Callable[..., Any]) -> Call
     def gradient_at(j: Any, y: Any, g: Any, total: Any) -> Any:
         return gradient(y[j], g[j], total)
 
-    add, write = row_sums(term_at, False), row_map(gradient_at)
+    add, write = row_sums(term_at, False), row_map(gradient_at, 2)
 
     @rule
     def body(row: int, team: Any, n: int, y: Any, g: Any, out: Any) -> None:
@@ -167,12 +178,11 @@ def gradient_row(term: Callable[..., Any], gradient: Callable[..., Any]) -> Call
 
 @functools.cache
 def _kernels(body: Callable[..., None]) -> tuple[Any, Any]:
-    on_cpu = _softmax_row_cpu if body is softmax_row else body
-
     @kernel
-    def softmax_rows(lo: int, hi: int, n: int, x: Any, extra: Any, out: Any) -> None:
+    def softmax_rows(lo: int, hi: int, ahead: int, n: int, x: Any, extra: Any, out: Any) -> None:
         for row in range(lo, hi):
-            on_cpu(row, ALONE, n, x, extra, out)
+            body(row, (0, ahead), n, x, extra, out)
+        drain()
 
     @cuda_kernel
     def softmax_teams(rows: int, lanes: int, n: int, x: Any, extra: Any, out: Any) -> None:
@@ -185,7 +195,8 @@ def _kernels(body: Callable[..., None]) -> tuple[Any, Any]:
 @Variants
 def each_row(x: Array, extra: Array, out: Array, n: int, body: Callable[..., None]) -> None:
     """Run a row's algorithm on each `n` elements of `x`."""
-    run_ranges(_kernels(body)[0], x.size // n, 3 * x.size, n, x, extra, out)
+    loop = _with_scratch if body is softmax_row and n <= KEPT else _kernels(body)[0]
+    run_ranges(loop, x.size // n, 3 * x.size, lookahead(out, n), n, x, extra, out)
 
 
 @each_row.defcuda

@@ -1,7 +1,8 @@
 """Loops over one row, for algorithms that are written once for both devices.
 
 On CUDA a *team* of 1 to `BLOCK` neighbouring threads shares the row, and is described to each by
-``(lane, lanes)``. On the CPU the team is `ALONE`, and the same loops run in vector registers.
+``(lane, lanes)``. On the CPU the same loops run in vector registers, and the team is ``(0, ahead)``:
+unless `ahead` is 0, results are streamed while the input that many elements on is prefetched.
 """
 
 from __future__ import annotations
@@ -19,9 +20,9 @@ from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import lowest_bit
 from jitops._core.warp import thread_index
+from jitops.stats.memory import STREAMED, address, prefetch, stack_like, stream
 from jitops.stats.vectors import larger, plus
 
-ALONE = (0, 1)
 BATCH = 8  # loads that a GPU thread has in flight
 STRETCH = 1024  # terms that the CPU adds in their own precision before they join a float64 total
 ITEMS = 32  # elements for each thread, before a team grows past a warp
@@ -164,8 +165,12 @@ variant(row_max, "cpu")(lambda team, x, top: _row_max_cpu)
 
 
 @functools.cache
-def row_map(value: Callable[..., Any]) -> Callable[..., None]:
-    """A rule ``(team, out, args)`` that sets each ``out[j]`` to ``value(j, *args)``."""
+def row_map(value: Callable[..., Any], inputs: int = 1) -> Callable[..., None]:
+    """A rule ``(team, out, args)`` that sets each ``out[j]`` to ``value(j, *args)``.
+
+    The first one or two of `args` are the `inputs` that come from memory.
+    """
+    last = inputs - 1
 
     @rule
     def fill(team: Any, out: Any, args: Any) -> None:
@@ -178,8 +183,20 @@ def row_map(value: Callable[..., Any]) -> Callable[..., None]:
             out[np.uint64(j)] = value(np.uint64(j), *args)
 
     def on_cpu(team: Any, out: Any, args: Any) -> None:
-        for j in range(len(out)):
-            out[np.uint64(j)] = value(np.uint64(j), *args)
+        ahead, buffer, start = team[1], stack_like(out), 0
+        while start < len(out):
+            n = min(STREAMED, len(out) - start) if ahead else len(out)
+            target = buffer if ahead else address(out, 0)
+            # Asking for later input meanwhile keeps memory busy in both directions.
+            if ahead:
+                prefetch(args[0], start + ahead)
+                if last:
+                    prefetch(args[last], start + ahead)
+            for j in range(n):
+                target[j] = value(np.uint64(start + j), *args)
+            if ahead:
+                stream(out, start, buffer, n)
+            start += n
 
     variant(fill, "cpu")(lambda team, out, args: on_cpu)
     return fill

@@ -8,23 +8,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jitops._core.compile import FUSE, REORDER, rule, variant
 from jitops._core.scalar import exp
-
-STACK_DOUBLES = 4096
-
-
-@intrinsic
-def stack_doubles(context: Any) -> Any:
-    """A pointer to `STACK_DOUBLES` float64 values on the stack, which can alias no argument."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, ir.DoubleType(), size=STACK_DOUBLES)
-
-    return types.CPointer(types.float64)(), build
 
 
 @rule(fastmath=REORDER)
@@ -84,10 +71,10 @@ def _decay_series(real: Any, degree: int, ln2_high: float, ln2_low: float) -> An
         shifted = x * log2_e + rounder
         n = shifted - rounder
         r = x - n * high - n * low
-        value = factors[0]
-        for k in range(1, degree + 1):
-            value = value * r + factors[k]
-        return value * _power_of_two(shifted)
+        square, odd, even = r * r, factors[0], factors[1]
+        for k in range(2, degree - 1, 2):  # two short chains of dependent steps, not one long one
+            odd, even = odd * square + factors[k], even * square + factors[k + 1]
+        return ((odd * r + even) * square + r + factors[degree]) * _power_of_two(shifted)
 
     return series
 

@@ -1,0 +1,30 @@
+import pytest
+
+from jitops._core import threads
+from jitops.stats import columns, folds, memory, norm_passes, scans, softmax_rows, teams
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Send small arrays down the paths of large ones: parts, threads, streaming, no fused rows."""
+
+    def lower(fused=True):
+        for module, name, value in (
+            (threads, "GRAIN", 16),
+            (threads, "_chosen", 3),
+            (folds, "PART", 32),
+            (folds, "PART_ROWS", 8),
+            (folds, "ITEMS", 2),
+            (teams, "ITEMS", 2),
+            (memory, "STREAM_BYTES", 0),
+            (columns, "SMALL", 0),
+            (norm_passes, "TINY", 0),
+            (scans, "STEPS", 1),
+            (softmax_rows, "KEPT", 200),
+        ):
+            monkeypatch.setattr(module, name, value)
+        if not fused:
+            monkeypatch.setattr(teams, "LONG", 0)
+            monkeypatch.setattr(teams, "_rows_to_fill_device", lambda x: 2**62)
+
+    return lower
