@@ -15,7 +15,6 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.dispatcher import Dispatcher
 from numba.core.extending import _Intrinsic
 
 # Packages whose behaviour is fixed by the versions in the cache key.
@@ -56,6 +55,16 @@ def globals_read(function: Any) -> dict[str, Any]:
     }
 
 
+def attributes_read(function: Any) -> tuple[str, ...]:
+    """Every name that `function`, or a function nested in it, may take as an attribute."""
+    codes = _code_objects(function.__code__)
+    return tuple(sorted({name for code in codes for name in code.co_names}))
+
+
+def is_versioned(module: ModuleType) -> bool:
+    return _package(module.__name__) in _VERSIONED
+
+
 def _package(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
@@ -78,20 +87,18 @@ class _Walk:
     def function(self, function: Any) -> None:
         if not self.first_visit(function):
             return
-        attributes: set[str] = set()
         for code in _code_objects(function.__code__):
-            attributes.update(code.co_names)
             self.put(code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames)
             self.put(code.co_argcount, code.co_kwonlyargcount, code.co_flags, code.co_freevars)
             self.value(tuple(c for c in code.co_consts if not isinstance(c, CodeType)), ())
-        names = tuple(sorted(attributes))
+        names = attributes_read(function)
         self.value((function.__defaults__, function.__kwdefaults__, globals_read(function)), names)
         self.value(tuple(cell.cell_contents for cell in function.__closure__ or ()), names)
         self.value(getattr(function, "jitops_rule", None), names)
 
     def module(self, module: ModuleType, attributes: tuple[str, ...]) -> None:
         self.put("module", module.__name__)
-        if _package(module.__name__) not in _VERSIONED and self.first_visit((module, attributes)):
+        if not is_versioned(module) and self.first_visit((module, attributes)):
             used = {name: getattr(module, name) for name in attributes if hasattr(module, name)}
             self.value(used, attributes)
 
@@ -119,9 +126,6 @@ class _Walk:
             self.put(type(value))
         elif isinstance(value, _Intrinsic):
             self.function(value._defn)
-        elif isinstance(value, Dispatcher) and vars(value)["_can_compile"]:
-            self.value((value.targetoptions, value.locals), attributes)
-            self.function(value.py_func)
         elif isinstance(value, np.dtype | numba.types.Type):
             self.put(type(value), str(value))
         elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
@@ -141,6 +145,7 @@ class _Walk:
         ):
             self.put(value.__module__, value.__qualname__)
         else:
+            # An @njit function too: it keeps the values that its globals had when it was compiled.
             raise OpaqueError(f"cannot fingerprint {value!r}")
 
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numba
@@ -18,7 +18,7 @@ from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
 from jitops._core.checks import common_shape
 from jitops._core.compile import kernel, rule
 from jitops._core.dispatch import eagerly, to_device
-from jitops._core.fingerprint import globals_read
+from jitops._core.fingerprint import attributes_read, globals_read, is_versioned
 from jitops._core.kinds import Array, Traced, kind_of
 from jitops._core.layout import cast, float_dtype
 from jitops._core.loops import map_rule
@@ -50,9 +50,17 @@ def _numba_knows(function: FunctionType) -> bool:
 
 
 def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
-    """`function` as a rule, with its arrays copied and the Python functions it calls as rules."""
+    """`function` as a rule, with its constants copied and the Python functions it calls as rules."""
+
+    modules: dict[ModuleType, ModuleType] = {}
 
     def freeze(value: Any) -> Any:
+        if isinstance(value, ModuleType) and not is_versioned(value):
+            if value not in modules:
+                modules[value] = ModuleType(value.__name__)
+                used = (name for name in attributes_read(function) if hasattr(value, name))
+                vars(modules[value]).update({name: freeze(getattr(value, name)) for name in used})
+            return modules[value]
         if isinstance(value, Elementwise):
             value = value.function
         if isinstance(value, FunctionType):

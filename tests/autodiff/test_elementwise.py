@@ -1,5 +1,6 @@
 import math
 import pickle
+import types
 
 import numba
 import numpy as np
@@ -62,6 +63,16 @@ def test_an_index_past_a_closed_over_array_is_an_error():
         print(pytest.raises(IndexError, jo.elementwise(lambda i: table[i]), [10**9]).typename)
     """
     assert run_python(program, NUMBA_BOUNDSCHECK=None) == "IndexError"
+
+
+def test_module_attributes_are_constants_too():
+    settings = types.ModuleType("settings")
+    settings.scale = 2
+    scaled = jo.elementwise(lambda x: x * settings.scale)
+    assert scaled(np.ones(1)) == 2
+    settings.scale = 3
+    assert scaled(np.ones(1, np.float32)) == 2
+    assert jo.elementwise(lambda x: x * settings.scale)(np.ones(1)) == 3
 
 
 def test_calls_to_other_functions(device):
