@@ -52,9 +52,11 @@ def label(make, shape, neighbours):
     import cv2
 
     image = make(shape)
-    peers = {"cc3d": lambda: cc3d.connected_components(image, connectivity=neighbours)}
+    pixels = image.view(np.uint8)
+    # cc3d 4.1 is faster on booleans, but labels some background if they have three columns.
+    given = pixels if image.shape[-1] == 3 else image
+    peers = {"cc3d": lambda: cc3d.connected_components(given, connectivity=neighbours)}
     if image.ndim == 2:
-        pixels = image.view(np.uint8)
         peers["OpenCV"] = lambda: cv2.connectedComponents(pixels, connectivity=neighbours)[1]
     return Heat(lambda: jo.label(image, connectivity=neighbours), peers, same_regions)
 

@@ -15,13 +15,13 @@ from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops.regions.runs import Runs
 from jitops.regions.sweep import sweep
-from jitops.regions.words import UNSIGNED, U
+from jitops.regions.words import I64, UNSIGNED, U
 
 
 @rule
 def split(position: int, size: int) -> tuple[Any, Any]:
     """``divmod`` without its care for signs."""
-    outer = np.int64(U(position) // U(size))
+    outer = I64(U(position) // U(size))
     return outer, position - outer * size
 
 
@@ -79,6 +79,8 @@ def extents(runs: Runs) -> tuple[Array, Array, Array, Array]:
     sums, lows = sweep(
         _extent_step, runs, sums=(n + 1, np.float64), lows=(2 * n, np.int64), numbers=shape
     )
+    # In Fortran order, arithmetic on the tables runs along their long axis.
+    sums, lows = map(array_module(sums).asfortranarray, (sums, lows))
     parts = (sums[:, :ndim], lows[:, :ndim], -lows[:, n : n + ndim])
     totals, firsts, ends = (in_callers_order(runs, part) for part in parts)
     return sums[:, n].astype(np.int64), totals, firsts, ends

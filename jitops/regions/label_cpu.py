@@ -7,7 +7,6 @@ numbers the roots, which makes the result independent of the strips.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,12 @@ from jitops._core.threads import run_ranges
 from jitops.regions.links import Plan
 from jitops.regions.numbering import dtype_for
 from jitops.regions.pack import in_strips, pack_strips
-from jitops.regions.vectors import RUNS_AHEAD, paint_eight
+from jitops.regions.reorder import reorder
+from jitops.regions.vectors import RUNS_AHEAD, differ, paint_eight
 from jitops.regions.words import (
     DISTANCE,
     FOREGROUND,
+    I64,
     ONE,
     SPARE,
     STARTS,
@@ -60,6 +61,17 @@ def _unite(parent: Any, a: Any, b: Any) -> None:
 
 
 @rule
+def _equal(values: Any, here: int, there: int) -> Any:
+    """The bits ``values[here + k] == values[there + k]``, where both exist."""
+    if there >= 0 and here + 64 <= values.size:
+        return ~differ(values, here, there)
+    equal = ZERO
+    for k in range(max(0, -there), min(64, values.size - here)):
+        equal |= U(values[here + k] == values[there + k]) << U(k)
+    return equal
+
+
+@rule
 def _join_word(
     planes: Any, parent: Any, links: Any, link: int, word: int, fresh: bool, values: Any
 ) -> None:
@@ -74,18 +86,20 @@ def _join_word(
     ours, our_base = planes[U(word + 1), STARTS], planes[U(word + 1), SPARE]
     theirs, their_base = window(planes, STARTS, there), _runs_before(planes, there)
     if values is not None:
-        for side in range(3):
-            pairs = todo & (facing if side == 0 else left if side == 1 else right)
-            while pairs:
-                bit = lowest_bit(pairs)
-                i, j = bit - (side >> 1), bit - (side & 1)
-                if values[U(here + i)] == values[U(there + j)]:
-                    below = (ONE << U(bit)) - ONE
-                    a = our_base + U(popcount(ours & (below if i < bit else below + below + ONE)))
-                    b = U(popcount(theirs & (below if j < bit else below + below + ONE)))
-                    _unite(parent, a, their_base + b)
-                pairs &= pairs - ONE
-        return
+        equal = _equal(values, here, there)
+        # A run that equals the one it faces differs from that one's neighbours.
+        corners = todo & (left | right) & ~(equal | (equal << ONE))
+        todo &= facing & equal
+        while corners:
+            bit, upto = lowest_bit(corners), corners ^ (corners - ONE)
+            a, b = our_base + U(popcount(ours & upto)), their_base + U(popcount(theirs & upto))
+            if left >> U(bit) & ONE and values[here + bit] == values[there + bit - 1]:
+                _unite(parent, a, b - (theirs >> U(bit) & ONE))
+                fresh = False
+            if right >> U(bit) & ONE and values[here + bit - 1] == values[there + bit]:
+                _unite(parent, a - (ours >> U(bit) & ONE), b)
+                fresh = False
+            corners &= corners - ONE
     if fresh and ours == theirs and ours == todo:  # the same runs again, as along upright edges
         for k in range(1, popcount(ours) + 1):
             parent[our_base + U(k)] = parent[their_base + U(k)]
@@ -96,7 +110,7 @@ def _join_word(
         todo &= todo - ONE
 
 
-@kernel
+@rule(inline=False)
 def _join(
     lo: int,
     hi: int,
@@ -127,117 +141,58 @@ def _join(
             _join_word(planes, parent, links, link, word, link == 0 and not seam, values)
 
 
-@kernel
+@rule(inline=False)
 def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any) -> int:
     """Replace each run's parent by its label; return the highest count of an image."""
     done, highest = 0, 0
     for image in range(counts.size):
         end = runs
         if image + 1 < counts.size:
-            end = np.int64(_runs_before(planes, (image + 1) * (size // counts.size)))
+            end = I64(_runs_before(planes, (image + 1) * (size // counts.size)))
         count = 0
         for run in range(done + 1, end + 1):
             above = parent[U(run)]
-            count += np.int64(above) == run
+            count += I64(above) == run
             parent[U(run)] = count  # read back at once if the run is a root
             parent[U(run)] = parent[above]
         counts[image], highest, done = count, max(highest, count), end
     return highest
 
 
-@kernel
-def _find_firsts(planes: Any, table: Any, shape: Any, firsts: Any) -> None:
-    """Lower each region's entry to its least position, with each image's axes reversed."""
-    row, size = shape[-1], 1
-    for axis in range(shape.size):
-        size *= shape[axis]
-    run, row_end, origin, step = ZERO, 0, 0, size // row
-    for word in range(len(planes) - 1):
-        starts = planes[U(word + 1), STARTS]
-        while starts:
-            at = 64 * word + lowest_bit(starts)
-            if at >= row_end:
-                rest, origin = at // row, 0
-                row_end = (rest + 1) * row
-                for axis in range(shape.size - 2, -1, -1):
-                    origin, rest = origin * shape[axis] + rest % shape[axis], rest // shape[axis]
-                origin += rest * size - (row_end - row) * step
-            run += ONE
-            firsts[table[run]] = min(U(firsts[table[run]]), U(origin + at * step))
-            starts &= starts - ONE
-
-
-@kernel
-def _rank_firsts(firsts: Any, marks: Any, ranks: Any, size: int, counts: Any) -> None:
-    """Replace each position by its rank in its image. A bitmap sorts them in linear time."""
-    for region in range(1, firsts.size):
-        marks[U(firsts[region]) >> U(6)] |= ONE << (U(firsts[region]) & U(63))
-    for word in range(1, marks.size):
-        ranks[word] = np.int64(ranks[word - 1]) + popcount(marks[word - 1])
-    done = 0
-    for image in range(counts.size):
-        end = (image + 1) * size
-        last = np.int64(ranks[end >> 6]) + popcount(marks[end >> 6] & low_bits(end & 63))
-        for region in range(done + 1, last + 1):
-            word, bit = U(firsts[region]) >> U(6), np.int64(firsts[region]) & 63
-            firsts[region] = (
-                np.int64(ranks[word]) + popcount(marks[word] & low_bits(bit + 1)) - done
-            )
-        counts[image], done = last - done, last
-
-
-@kernel
-def _look_up(lo: int, hi: int, table: Any, numbers: Any) -> None:
-    for run in range(lo + 1, hi + 1):
-        table[U(run)] = numbers[table[U(run)]]
-
-
-def _number_reversed(
-    planes: np.ndarray, parent: np.ndarray, shape: tuple[int, ...], counts: np.ndarray
-) -> int:
-    """Like `_number`, for images of `shape` that are the transposes of the caller's."""
-    runs, size = parent.size - _OVERREAD, math.prod(shape)
-    total = size * counts.size
-    regions = _number(planes, parent, runs, total, counts[:1])
-    dtype = np.uint32 if total < NARROW_LIMIT else np.uint64
-    firsts = np.full(regions + 1, total, dtype)
-    _find_firsts(planes, parent, np.array([n for n in shape if n > 1] or [1]), firsts)
-    marks = np.zeros(len(planes), U)
-    _rank_firsts(firsts, marks, np.zeros(marks.size, dtype), size, counts)
-    run_ranges(_look_up, runs, 2 * runs, parent, firsts)
-    return int(counts.max())
-
-
-@kernel
+@rule(inline=False)
 def _paint(lo: int, hi: int, planes: Any, table: Any, out: Any) -> None:
     for word in range(lo, hi):
         row, at = U(word + 1), 64 * word
         found, starts = planes[row, FOREGROUND], planes[row, STARTS]
-        run = np.int64(planes[row, SPARE])
+        run = I64(planes[row, SPARE])
         if at + 64 > out.size:
             for k in range(out.size - at):
-                run += np.int64(starts >> U(k) & ONE)
+                run += I64(starts >> U(k) & ONE)
                 out[at + k] = table[run] if found >> U(k) & ONE else 0
             break
         for k in range(0, 64, 8):
-            byte = np.int64(starts >> U(k)) & 255
+            byte = I64(starts >> U(k)) & 255
             paint_eight(out, at + k, table, run + (byte & 1), RUNS_AHEAD, 8 * byte, found >> U(k))
             run += popcount(byte)
 
 
-def _forest(source: Source, plan: Plan, by_value: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The planes, with SPARE counting the runs before each word, and each run's parent."""
-    bridges = plan.bridges and not by_value
-    planes, strips = pack_strips(
-        source, by_value, plan.row, plan.comb, plan.joins_rows, bridges, plan.links
-    )
-    runs = strips[-1][-1]
-    parent = np.empty(runs + _OVERREAD, np.uint32 if runs < NARROW_LIMIT else np.uint64)
-    forest = (planes, parent, plan.row, plan.links, source.values if by_value else None)
-    in_strips(_join, strips, False, *forest)
-    for strip in strips[1:]:
-        _join(*strip, True, *forest)
-    return planes, parent
+_join_strip, _number_all, _paint_words = kernel(_join), kernel(_number), kernel(_paint)
+
+
+@kernel
+def _label_alone(
+    planes: Any, parent: Any, row: int, links: Any, values: Any, out: Any, counts: Any
+) -> None:
+    """The three steps in one call, which is most of the cost of a small image."""
+    zero = I64(0)  # a literal would get builds of its own
+    words, runs = len(planes) - 1, parent.size - _OVERREAD
+    _join(zero, words, zero, runs, words < 0, planes, parent, row, links, values)
+    _number(planes, parent, runs, out.size, counts)
+    _paint(zero, words, planes, parent, out)
+
+
+def _index_dtype(highest: int) -> Any:
+    return np.uint32 if highest < NARROW_LIMIT else np.uint64
 
 
 def label_stack(
@@ -246,24 +201,34 @@ def label_stack(
     by_value: bool,
     dtype: np.dtype[Any] | None,
     out: np.ndarray | None,
-    reversed_shape: tuple[int, ...] | None = None,
+    reversed_shape: tuple[int, ...] | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Flat labels, in `out` if given, and each image's count.
 
     With `reversed_shape`, the images have that shape and are numbered in Fortran order.
     """
-    size = source.values.size
-    planes, table = _forest(source, plan, by_value)
-    counts = np.empty(plan.images, np.int64)
-    if reversed_shape is None:
-        highest = _number(planes, table, table.size - _OVERREAD, size, counts)
-    else:
-        highest = _number_reversed(planes, table, reversed_shape, counts)
+    images, row, comb, joins_rows, bridges, links = plan
+    how = (by_value, row, comb, joins_rows, bridges and not by_value, links)
+    planes, strips = pack_strips(source, how)
+    values, runs, counts = source[0], strips[-1][3], np.empty(images, np.int64)
+    size = values.size
+    table = np.empty(runs + _OVERREAD, _index_dtype(runs))
+    forest = (planes, table, row, links, values if by_value else None)
+    if len(strips) == 1 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
+        out = np.empty(size, np.int32)
+        _label_alone(*forest, out, counts)
+        return out, counts
+    in_strips(_join_strip, strips, False, *forest)
+    for strip in strips[1:]:
+        _join_strip(*strip, True, *forest)
+    highest = _number_all(planes, table, runs, size, counts[:1] if reversed_shape else counts)
+    if reversed_shape:
+        reorder(planes, table[: runs + 1], highest, reversed_shape, _index_dtype(size), counts)
+        highest = int(counts.max())
     dtype = dtype_for(highest, dtype)
     if out is None:
         out = np.empty(size, dtype)
     bits = UNSIGNED[dtype.itemsize]
-    if table.dtype != bits:
-        table = table.astype(bits)
-    run_ranges(_paint, len(planes) - 1, size, planes, table, out.view(bits))
+    table = table.astype(bits, copy=False)
+    run_ranges(_paint_words, len(planes) - 1, size, planes, table, out.view(bits))
     return out, counts

@@ -21,9 +21,11 @@ from jitops.regions.links import Plan
 from jitops.regions.numbering import capacity, dtype_for
 from jitops.regions.pack import block_shift, pack_in_warp
 from jitops.regions.words import (
+    BANDS,
     BEFORE,
     DISTANCE,
     FOREGROUND,
+    I64,
     ONE,
     SPARE,
     STARTS,
@@ -38,6 +40,7 @@ from jitops.regions.words import (
 )
 
 NARROW_LIMIT = 2**32  # positions below it are kept in 32 bits
+_OUT_OF_REACH = np.array([[2**62, False, BANDS]])  # a link that spares passing an empty array
 
 # Once runs are joined, two planes are reused: a word's roots, and the roots before it in its block.
 # A row for each block follows the words' rows, with the roots before the block in `_EARLIER`.
@@ -71,15 +74,15 @@ def _plant(
 def _head(planes: Any, position: int) -> int:
     """The first element of the run that a foreground `position` is in."""
     heads = (planes[(position >> 6) + 1, STARTS] | ONE) & low_bits((position & 63) + 1)
-    return (position | 63) - np.int64(cuda.clz(heads))
+    return (position | 63) - I64(cuda.clz(heads))
 
 
 @rule
 def _root(parent: Any, node: int) -> int:
     """Climb, pointing each node on the way to its grandparent."""
-    above = np.int64(parent[node])
+    above = I64(parent[node])
     while above != node:
-        next_above = np.int64(parent[above])
+        next_above = I64(parent[above])
         if next_above != above:
             cuda.atomic.min(parent, node, next_above)
         node, above = above, next_above
@@ -91,7 +94,7 @@ def _unite(planes: Any, parent: Any, i: int, j: int) -> None:
     a, b = _root(parent, _head(planes, i)), _root(parent, _head(planes, j))
     while a != b:
         a, b = max(a, b), min(a, b)
-        above = np.int64(cuda.atomic.cas(parent, a, a, b))
+        above = I64(cuda.atomic.cas(parent, a, a, b))
         if above == a:
             break
         a = _root(parent, above)  # another thread was first; `above` is lower, so this ends
@@ -131,12 +134,12 @@ def _join(planes: Any, parent: Any, links: Any, values: Any, by_value: bool) -> 
 def _block_prefix(value: int, scratch: Any) -> tuple[int, int]:
     """The sums of `value` over the block's earlier threads and over all of them."""
     through = warp_prefix_sum(value)
-    warp = np.int64(cuda.threadIdx.x) // WARP
+    warp = I64(cuda.threadIdx.x) // WARP
     if cuda.laneid == WARP - 1:
         scratch[warp] = through
     cuda.syncthreads()
-    earlier, total = through - value, np.int64(0)
-    for other in range(np.int64(cuda.blockDim.x) // WARP):
+    earlier, total = through - value, I64(0)
+    for other in range(I64(cuda.blockDim.x) // WARP):
         total += scratch[other]
         if other < warp:
             earlier += scratch[other]
@@ -163,19 +166,19 @@ def _flatten(planes: Any, parent: Any, words: int) -> None:
     if word < words:
         planes[word + 1, _ROOTS] = roots
         planes[word + 1, _EARLIER] = U(earlier)
-    blocks, finished = np.int64(cuda.gridDim.x), np.int64(0)
+    blocks, finished = I64(cuda.gridDim.x), I64(0)
     if cuda.threadIdx.x == 0:
-        planes[words + 1 + np.int64(cuda.blockIdx.x), _ROOTS] = U(total)
+        planes[words + 1 + I64(cuda.blockIdx.x), _ROOTS] = U(total)
         cuda.threadfence()
-        finished = np.int64(cuda.atomic.add(planes, (0, SPARE), ONE)) + 1
+        finished = I64(cuda.atomic.add(planes, (0, SPARE), ONE)) + 1
         cuda.threadfence()
     if not cuda.syncthreads_or(np.int32(finished == blocks)):
         return
-    done = np.int64(0)
-    for first in range(0, blocks, np.int64(cuda.blockDim.x)):
-        block, count = first + np.int64(cuda.threadIdx.x), np.int64(0)
+    done = I64(0)
+    for first in range(0, blocks, I64(cuda.blockDim.x)):
+        block, count = first + I64(cuda.threadIdx.x), I64(0)
         if block < blocks:  # an atomic read cannot be served from this multiprocessor's cache
-            count = np.int64(cuda.atomic.add(planes, (words + 1 + block, _ROOTS), ZERO))
+            count = I64(cuda.atomic.add(planes, (words + 1 + block, _ROOTS), ZERO))
         earlier, total = _block_prefix(count, scratch)
         if block < blocks:
             planes[words + 1 + block, _EARLIER] = U(done + earlier)
@@ -187,10 +190,10 @@ def _flatten(planes: Any, parent: Any, words: int) -> None:
 @rule
 def _roots_through(planes: Any, position: int, words: int, shift: int) -> int:
     if position < 0:
-        return np.int64(0)  # type: ignore[return-value]
+        return I64(0)
     word = position >> 6
     earlier = planes[words + 1 + (word >> shift), _EARLIER] + planes[word + 1, _EARLIER]
-    return np.int64(earlier) + popcount(planes[word + 1, _ROOTS] & low_bits((position & 63) + 1))
+    return I64(earlier) + popcount(planes[word + 1, _ROOTS] & low_bits((position & 63) + 1))
 
 
 @cuda_kernel
@@ -204,9 +207,9 @@ def _count_images(planes: Any, counts: Any, size: int, words: int, shift: int) -
 def _label_at(planes: Any, parent: Any, at: int, size: int, words: int, shift: int) -> int:
     label = 0
     if planes[(at >> 6) + 1, FOREGROUND] >> U(at & 63) & ONE:
-        label = _roots_through(planes, np.int64(parent[_head(planes, at)]), words, shift)
+        label = _roots_through(planes, I64(parent[_head(planes, at)]), words, shift)
         if at >= size:
-            label -= _roots_through(planes, np.int64(U(at) // U(size)) * size - 1, words, shift)
+            label -= _roots_through(planes, I64(U(at) // U(size)) * size - 1, words, shift)
     return label
 
 
@@ -214,7 +217,7 @@ def _label_at(planes: Any, parent: Any, at: int, size: int, words: int, shift: i
 def _paint(planes: Any, parent: Any, out: Any, size: int, words: int, shift: int) -> None:
     """A warp paints a word. It reads only that word's parents, so `out` may be `parent`."""
     for word in range(thread_index() // WARP, words, thread_count() // WARP):
-        at = 64 * word + np.int64(cuda.laneid)
+        at = 64 * word + I64(cuda.laneid)
         low = _label_at(planes, parent, at, size, words, shift)
         high = _label_at(planes, parent, at + WARP, size, words, shift)
         cuda.syncwarp(FULL_MASK)
@@ -228,7 +231,8 @@ def label_stack(
     source: Source, plan: Plan, by_value: bool, dtype: np.dtype[Any] | None, out: Array
 ) -> tuple[Array, Array]:
     """Flat labels, in `out` if given, and each image's count."""
-    xp, total = array_module(source.values), source.values.size
+    values = source[0]
+    xp, total = array_module(values), values.size
     words, size = (total + 63) >> 6, total // plan.images
     shift = block_shift(words)
     grid = (-(-words >> shift), 1 << shift)
@@ -236,8 +240,8 @@ def label_stack(
     parent = xp.empty(total, np.uint32 if total < NARROW_LIMIT else np.int64)
     _plant.launch(*grid, planes, parent, *source, by_value, plan.row, plan.comb, plan.joins_rows)
     # Without `by_value` the values are not read, and `parent` saves a signature for each dtype.
-    values = source.values if by_value else parent
-    _join.launch(*grid, planes, parent, xp.asarray(plan.links), values, by_value)
+    links = xp.asarray(plan.links if len(plan.links) else _OUT_OF_REACH)
+    _join.launch(*grid, planes, parent, links, values if by_value else parent, by_value)
     _flatten.launch(*grid, planes, parent, words)
     if plan.images == 1:
         counts = planes[0, SPARE:].view(np.int64)

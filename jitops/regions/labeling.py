@@ -19,8 +19,8 @@ from jitops.regions.links import Neighbours, plan_for, rank_of, steps_of
 from jitops.regions.words import as_background, runs_backwards, source_of
 
 
-def _is_flat(out: Array) -> bool:
-    return out is not None and out.flags.c_contiguous
+def _flat(out: Array) -> Array:
+    return out.ravel() if out is not None and out.flags.c_contiguous else None
 
 
 @Variants
@@ -42,12 +42,16 @@ def label_images(
         wrap = wrap[::-1]
         if not isinstance(neighbours, int):
             neighbours = frozenset(step[::-1] for step in neighbours)
-    shape = stack.shape[batch:]
-    plan = plan_for(math.prod(stack.shape[:batch]), shape, neighbours, wrap)
-    flat = out.ravel() if _is_flat(out) else None
-    source = source_of(stack, background)
-    flat, counts = label_cpu.label_stack(source, plan, by_value, dtype, flat, order and shape)
-    labels = flat.reshape(stack.shape)
+    shape = stack.shape
+    flat, counts = label_cpu.label_stack(
+        source_of(stack, background),
+        plan_for(shape, batch, neighbours, wrap),
+        by_value,
+        dtype,
+        _flat(out),
+        shape[batch:] if order else None,
+    )
+    labels = flat.reshape(shape)
     return labels.transpose(order) if order else labels, counts
 
 
@@ -62,9 +66,8 @@ def _label_images_cuda(
     dtype: np.dtype[Any] | None,
     out: Array,
 ) -> tuple[Array, Array]:
-    plan = plan_for(math.prod(stack.shape[:batch]), stack.shape[batch:], neighbours, wrap)
-    flat = out.ravel() if _is_flat(out) else None
-    flat, counts = label_cuda.label_stack(source_of(stack, background), plan, by_value, dtype, flat)
+    source, plan = source_of(stack, background), plan_for(stack.shape, batch, neighbours, wrap)
+    flat, counts = label_cuda.label_stack(source, plan, by_value, dtype, _flat(out))
     return flat.reshape(stack.shape), counts
 
 
@@ -192,7 +195,7 @@ def label(
         labels = xp.zeros(stack.shape, np.int32 if wanted is None else wanted)
         counts = xp.zeros(math.prod(stack.shape[:batch]), np.int64)
     if out is not None:
-        if not np.may_share_memory(labels, target):
+        if not np.may_share_memory(labels, target):  # its layout ruled out painting it directly
             target[...] = labels
         labels = out
     elif spatial is not None:

@@ -106,9 +106,10 @@ def _link(step: Step, wide: bool, shape: tuple[int, ...], images: int) -> list[i
 
 @functools.lru_cache(maxsize=256)
 def plan_for(
-    images: int, shape: tuple[int, ...], neighbours: Neighbours, wrap: tuple[bool, ...]
+    shape: tuple[int, ...], batch: int, neighbours: Neighbours, wrap: tuple[bool, ...]
 ) -> Plan:
-    """The plan for `images` images of `shape`, none of them empty."""
+    """The plan for a stack of `shape`, not empty, whose first `batch` axes count images."""
+    images, shape = math.prod(shape[:batch]), shape[batch:]
     axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
     if isinstance(neighbours, int):
         neighbours = steps_within(neighbours, axes, len(shape))

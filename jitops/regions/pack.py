@@ -18,6 +18,7 @@ from jitops.regions.words import (
     BEFORE,
     DISTANCE,
     FOREGROUND,
+    I64,
     NOTHING,
     ONE,
     SPARE,
@@ -102,13 +103,14 @@ def pack(
     return runs
 
 
-def pack_strips(source: Source, *how: Any) -> tuple[np.ndarray, list[Strip]]:
+def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, list[Strip]]:
     """Run `pack` in a strip for each thread. `how` is its arguments from `by_value` on."""
-    size = source.values.size
+    size = source[0].size
     words = (size + 63) >> 6
-    planes, parts = np.empty((words + 1, 4), U), min(threads_for(size), words)
+    planes, parts = np.empty((words + 1, 4), U), threads_for(size)
     if parts == 1:
         return planes, [(0, words, 0, pack(0, words, planes, *source, *how))]
+    parts = min(parts, words)
     edges = [words * part // parts for part in range(parts + 1)]
     counts = run_parts(lambda k: pack(edges[k], edges[k + 1], planes, *source, *how), parts)
     runs = [0, *itertools.accumulate(counts)]
@@ -144,8 +146,8 @@ def pack_in_warp(
 
     All lanes call it, with consecutive words. They read each half word together.
     """
-    lane = np.int64(cuda.laneid)
-    first, size = 64 * (word - lane), np.int64(values.size)
+    lane = I64(cuda.laneid)
+    first, size = 64 * (word - lane), I64(values.size)
     found = changes = ZERO
     for half in range(min(2 * WARP, (size - first + WARP - 1) // WARP)):
         at = first + WARP * half + lane

@@ -66,7 +66,7 @@ def _list(
 @Variants
 def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array]:
     """The runs' starts and ends as two rows, and their values."""
-    planes, strips = pack_strips(source, True, row, comb_of(row), True, False, _NO_LINKS)
+    planes, strips = pack_strips(source, (True, row, comb_of(row), True, False, _NO_LINKS))
     count = strips[-1][-1]
     spans, labels = np.empty((2, count), np.int64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, spans, labels)
@@ -124,7 +124,7 @@ def runs_of(labels: Array, background: float | None = 0, *, c_order: bool = Fals
         nothing = xp.empty(0, np.int64)
         return Runs(nothing, nothing, nothing, xp.empty(0, dtype), labels.shape, backwards)
     source = source_of(labels, background)
-    spans, values = _encode(source.values, source, math.prod(labels.shape[-1:]))
+    spans, values = _encode(source[0], source, math.prod(labels.shape[-1:]))
     ids, slots = slots_of(values if values.dtype.kind == "f" else values.view(dtype))
     return Runs(spans[0], spans[1], slots, ids, labels.shape, backwards)
 

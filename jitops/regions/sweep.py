@@ -126,8 +126,9 @@ def _loop_cuda(starts: Array, make: StepMaker, copies: int, rows: int, *args: An
     _cuda_loop(make).launch(blocks_for(starts.size), BLOCK, copies, rows, *args)
 
 
+@functools.cache
 def _highest(dtype: Any) -> Any:
-    return np.inf if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
+    return dtype(np.inf if dtype is np.float64 else np.iinfo(dtype).max)
 
 
 def sweep(

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from jitops._core.compile import rule
 from jitops._core.kinds import Array
 from jitops._core.layout import dense
 
-U = np.uint64
+U: Any = np.uint64
+I64: Any = np.int64
 ZERO, ONE, ALL = U(0), U(1), U(2**64 - 1)
 
 # The columns of `planes`. BEFORE marks the elements whose left neighbour is foreground.
@@ -33,12 +34,11 @@ A_VALUE, NAN, NOTHING = range(3)
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
-class Source(NamedTuple):
-    """An image as the kernels that pack it take it."""
+Source = tuple[Array, Any, int]
+"""An image for packing: its flat values, the background in their dtype, and what that stands for.
 
-    values: Array  # flat; integers are viewed as unsigned, which halves the signatures
-    background: Any  # a scalar of the same dtype
-    mode: int
+Integers are viewed as unsigned, which halves the number of signatures.
+"""
 
 
 def as_background(name: str, value: Any) -> float | None:
@@ -68,9 +68,9 @@ def source_of(image: Array, background: float | None) -> Source:
     """`image` for packing. A `background` that its dtype cannot hold matches nothing."""
     value, mode = _background(image.dtype, background)
     flat = dense(image).ravel()
-    if flat.dtype == np.float16:
-        return Source(flat.astype(np.float32), np.float32(value), mode)
-    return Source(flat.view(value.dtype), value, mode)
+    if type(value) is np.float16:
+        return flat.astype(np.float32), np.float32(value), mode
+    return flat.view(value.dtype), value, mode
 
 
 def runs_backwards(x: Array, first: int = 0) -> bool:
@@ -113,7 +113,7 @@ def band_from(phase: int, period: int, width: int, comb: int) -> Any:
 
 @rule
 def band(position: int, period: int, width: int, comb: int) -> Any:
-    return band_from(np.int64(U(position) % U(period)), period, width, comb)
+    return band_from(I64(U(position) % U(period)), period, width, comb)
 
 
 @rule

@@ -8,7 +8,7 @@ import jitops as jo
 from jitops._core import threads as pool
 from jitops.regions import label_cpu, label_cuda, pack
 from tests.regions import reference
-from tests.support import threads
+from tests.support import gpu, threads
 
 
 def assert_same(got, want):
@@ -131,6 +131,15 @@ def test_batches(device, axes, order, rng):
             stack[(*k, ...)], structure.transpose(rising), wrap=np.array(wrap, bool)[rising]
         )
         assert_same((labels[k], counts[k]), want)
+
+
+def test_positions_stay_integers_on_cuda(cuda):
+    """Numba makes a float of an int64 mixed with a uint64, which the simulator would not show."""
+    cuda.call(jo.label, np.ones((2, 3, 3), bool), axes=(1, 2))
+    if "_flatten" not in gpu.compiled:
+        pytest.skip("no PTX was kept")
+    for name in ("_plant", "_join", "_flatten", "_count_images", "_paint"):
+        assert ".f64" not in gpu.ptx_of(name), name
 
 
 def test_a_batch_does_not_wait(cuda):
