@@ -1,0 +1,349 @@
+"""Segment reductions of chunked data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from jitops import scatter
+from jitops._core.checks import as_axis, as_finite, as_int, require_integers
+from jitops._core.kinds import Array
+from jitops._core.layout import require_memory
+from jitops.dask import segment_parts as parts
+from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like
+from jitops.dask.graph import Graph
+from jitops.dask.segment_parts import Reduction, Segments
+from jitops.scatter.values import as_element
+
+
+def _reduce(
+    function: Callable[..., Array],
+    reduction: Reduction | Callable[[Any], Reduction],
+    data: Array,
+    ids: Array,
+    count: int,
+    axis: int,
+    mode: str,
+    deterministic: bool,
+    fill_value: Any,
+    **options: Any,
+) -> da.Array:
+    """The lazy result of `function`. `reduction` may be made from the checked fill value."""
+    if ids is None:
+        raise TypeError("segment_ids must be an array, got None")
+    if count is None:
+        raise TypeError(
+            "num_segments must be an integer, as it is the size of a lazy result, got None: "
+            "pass int(segment_ids.max().compute()) + 1"
+        )
+    data, ids = as_inputs(data=data, segment_ids=ids)
+    require_integers("segment_ids", ids)
+    count, axis = as_int("num_segments", count, minimum=0), as_axis(axis, data.ndim or 1)
+    stop = axis + ids.ndim
+    if data.shape[axis:stop] != ids.shape:
+        raise ValueError(
+            f"segment_ids must match the shape of data, {data.shape}, from axis {axis}, "
+            f"got shape {ids.shape}"
+        )
+    # With no items the op in memory checks its options, and shows its dtype.
+    nothing = (np.zeros(0, data.dtype), np.zeros(0, np.int64), 1)
+    options |= {"mode": mode, "deterministic": deterministic}
+    empty = function(*nothing, fill_value=fill_value, **options)
+    softmax, dtype = function is scatter.segment_softmax, empty.dtype
+    fill = as_element("fill_value", fill_value, dtype) if softmax else empty[0]
+    if not isinstance(reduction, Reduction):
+        reduction = reduction(fill)
+    elif softmax or (reduction.finish is None and fill == function(*nothing)[0]):
+        reduction = reduction._replace(counted=False)
+
+    data = chunked(data)
+    ids = chunked(ids, data.chunks[axis:stop])
+    largest = (*data.chunksize[:axis], count, *data.chunksize[stop:])
+    require_memory("each partial result", largest, dtype, None)
+    graph = Graph(function.__name__, data, ids, count, axis, fill, options)
+    items, partials = [], defaultdict(list)
+    for place, origin, chunk in blocks(data):
+        segments = Segments(count, axis, mode, bool(deterministic), ids.shape, origin[axis:stop])
+        item, group = (
+            (chunk, block_at(ids, place[axis:stop]), segments),
+            place[:axis] + place[stop:],
+        )
+        partials[group].append(graph.add("chunk", parts.of_chunk, *item, reduction))
+        items.append((item, group))
+    merge = functools.partial(parts.merge, reduction)
+    totals = {group: graph.merged(each, merge) for group, each in partials.items()}
+    meta = meta_like(data, dtype)
+    if softmax:
+        shares = [(parts.shares, *item, totals[group], fill, dtype) for item, group in items]
+        return graph.array("shares", data.chunks, meta, shares, list(totals.values()))
+    calls = [(parts.finish, reduction, total, fill, dtype) for total in totals.values()]
+    return graph.array("finish", (*data.chunks[:axis], (count,), *data.chunks[stop:]), meta, calls)
+
+
+def segment_sum(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 0,
+) -> da.Array:
+    """Sum the items of `data` that share an id, as `jitops.segment_sum` does.
+
+    Each chunk gives a partial result for all the segments, and those are merged in a tree. Floats
+    are merged in float64.
+
+    Parameters
+    ----------
+    data : dask array
+    segment_ids : array or dask array of integers
+        It is rechunked to match `data`. An id out of range raises when the result is computed.
+    num_segments : int
+        Required, as it is the size of the result.
+    axis, mode, fill_value
+        As for `jitops.segment_sum`.
+    deterministic : bool
+        Give the same bits for the same chunks, on any scheduler.
+
+    Returns
+    -------
+    dask array
+        One chunk along the segments, and the chunks of `data` along the other axes.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_sum(da.from_array([1.0, 2.0, 3.0], 2), [2, 0, 2], 3).compute()
+    array([2., 0., 4.])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_sum, parts.SUM, *given)
+
+
+def segment_prod(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 1,
+) -> da.Array:
+    """Multiply the items that share an id, as `jitops.segment_prod` does.
+
+    The arguments are those of `segment_sum`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_prod(da.from_array([2, 3, 4], 2), [2, 0, 2], 3).compute()
+    array([3, 1, 8])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_prod, parts.PROD, *given)
+
+
+def segment_min(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float | None = None,
+) -> da.Array:
+    """Find each segment's smallest item, as `jitops.segment_min` does.
+
+    The arguments are those of `segment_sum`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_min(da.from_array([-4.0, 7.0, -2.0], 2), [2, 0, 2], 3).compute()
+    array([ 7., inf, -4.])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_min, parts.MIN, *given)
+
+
+def segment_max(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float | None = None,
+) -> da.Array:
+    """Find each segment's largest item, as `jitops.segment_max` does.
+
+    The arguments are those of `segment_sum`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_max(da.from_array([-4.0, 7.0, -2.0], 2), [2, 0, 2], 3).compute()
+    array([  7., -inf,  -2.])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_max, parts.MAX, *given)
+
+
+def segment_argmin(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: int = -1,
+) -> da.Array:
+    """Find the position of each segment's smallest item, as `jitops.segment_argmin` does.
+
+    The arguments are those of `segment_sum`. Positions count along all the flattened ids.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_argmin(da.from_array([8, 5, 3], 2), [2, 0, 2], 3).compute()
+    array([ 1, -1,  2])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_argmin, parts.ARGMIN, *given)
+
+
+def segment_argmax(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: int = -1,
+) -> da.Array:
+    """Find the position of each segment's largest item, as `jitops.segment_argmax` does.
+
+    The arguments are those of `segment_sum`. Positions count along all the flattened ids.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_argmax(da.from_array([8, 5, 8], 2), [2, 0, 2], 3).compute()
+    array([ 1, -1,  0])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_argmax, parts.ARGMAX, *given)
+
+
+def segment_mean(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = math.nan,
+) -> da.Array:
+    """Average the items that share an id, as `jitops.segment_mean` does.
+
+    The arguments are those of `segment_sum`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_mean(da.from_array([1, 2, 4], 2), [2, 0, 2], 3).compute()
+    array([2. , nan, 2.5])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_mean, parts.MEAN, *given)
+
+
+def segment_var(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = math.nan,
+    correction: float = 0,
+) -> da.Array:
+    """Find the variance of each segment, as `jitops.segment_var` does.
+
+    The arguments are those of `segment_sum`, and `correction`. A large common offset costs no
+    accuracy.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_var(da.from_array([1.0, 2.0, 4.0], 2), [2, 0, 2], 3).compute()
+    array([0.  ,  nan, 2.25])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    correction = as_finite("correction", correction, 0)
+    reduction = functools.partial(parts.variance, correction)
+    return _reduce(scatter.segment_var, reduction, *given, correction=correction)
+
+
+def segment_logsumexp(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = -math.inf,
+) -> da.Array:
+    """Find ``log(sum(exp(items)))`` for each segment, as `jitops.segment_logsumexp` does.
+
+    The arguments are those of `segment_sum`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_logsumexp(da.from_array([0.0, 3.0, -np.inf], 2), [2, 0, 2], 3).compute()
+    array([  3., -inf,   0.])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_logsumexp, parts.LOGSUMEXP, *given)
+
+
+def segment_softmax(
+    data: Array,
+    segment_ids: Array,
+    num_segments: int,
+    *,
+    axis: int = 0,
+    mode: str = "raise",
+    deterministic: bool = False,
+    fill_value: float = 0,
+) -> da.Array:
+    """Turn each segment's items into probabilities, as `jitops.segment_softmax` does.
+
+    The arguments are those of `segment_sum`. The result has the chunks of `data`, which is
+    computed twice, as in `label`.
+
+    Examples
+    --------
+    >>> import dask.array as da, jitops.dask
+    >>> jitops.dask.segment_softmax(da.from_array([1.0, 7.0, 1.0], 2), [2, 0, 2], 3).compute()
+    array([0.5, 1. , 0.5])
+    """
+    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+    return _reduce(scatter.segment_softmax, parts.LOGSUMEXP, *given)
