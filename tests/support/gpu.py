@@ -16,6 +16,11 @@ from jitops._core import cuda, devices, kinds
 from tests.support.simulator import Memory, Simulator
 
 CAPABILITY = (9, 0)
+# "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
+MODE = os.environ.get(
+    "JITOPS_TEST_CUDA", "python" if os.environ.get("JITOPS_TEST_PTX") == "0" else "ptx"
+)
+_simulator = Simulator()
 compiled = {}  # kernel name -> the code of its latest launch
 
 
@@ -36,6 +41,8 @@ def compiler_without_driver():
 
     def launch(stream, config, kernel, *arguments):
         ParamHolder(arguments)  # packs them as the driver would get them
+        if MODE == "native":
+            _simulate(_native().thread(kernel, arguments), config.grid, config.block, ())
 
     def bind(build):
         build._codelibrary.get_cubin()
@@ -48,9 +55,21 @@ def compiler_without_driver():
     return module
 
 
+@functools.cache
+def _native():
+    from tests.support.native import Native
+
+    return Native(_simulator)
+
+
+def _simulate(function, grid, block, args):
+    with _simulator.standing_in_for(cuda.cuda):
+        _simulator.launch(function, grid, block, args)
+
+
 def _note(library):
     compiled[re.fullmatch(r"(.*)_[0-9a-f]+", library.name)[1]] = library
-    return SimpleNamespace(kernel=None)
+    return SimpleNamespace(kernel=library)
 
 
 def ptx_of(name):
@@ -73,16 +92,16 @@ def load_cupy():
         return devices.cupy()
     from tests.support import fake_cupy
 
-    simulator, up_to_the_driver = Simulator(), cuda.CudaKernel._run
+    up_to_the_driver = cuda.CudaKernel._run
 
     def run(kernel, grid, block, args):
         assert np.prod(block) <= (kernel.max_threads or cuda.BLOCK), "the kernel needs max_threads"
-        if os.environ.get("JITOPS_TEST_PTX") != "0":
+        if MODE != "python":
             compiler_without_driver()
             up_to_the_driver(kernel, grid, block, args)
-        args = [x._host if isinstance(x, fake_cupy.ndarray) else x for x in args]
-        with simulator.standing_in_for(cuda.cuda):
-            simulator.launch(kernel.function, grid, block, [_as_numba_passes(x) for x in args])
+        if MODE != "native":
+            args = [x._host if isinstance(x, fake_cupy.ndarray) else x for x in args]
+            _simulate(kernel.function, grid, block, [_as_numba_passes(x) for x in args])
         run.launches += 1
 
     run.launches = 0
