@@ -87,6 +87,8 @@ def as_axis(axis: Any, ndim: int, name: str = "axis") -> int:
 
 def as_axes(axis: Any, ndim: int, name: str = "axis") -> tuple[int, ...]:
     """None (all axes), an axis or a sequence of axes, as a sorted tuple counted from 0."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     if axis is None:
         return tuple(range(ndim))
     if not isinstance(axis, tuple | list | range) and getattr(axis, "ndim", 0) != 1:
