@@ -1,0 +1,221 @@
+"""What the gradient optimizers share: finding parameters, the learning rate, clipping, state."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitops._core.checks import as_finite, as_positive
+from jitops._core.compile import rule
+from jitops._core.kinds import Array, array_module, detach, device_of
+from jitops._core.loops import sum_rule
+from jitops.checkpoint import protocol
+from jitops.nn.parameter import Parameter
+from jitops.optim.fused import Pair, by_path, distinct
+
+Rate = float | Callable[[int], float]
+
+
+def as_rate(name: str, rate: Any) -> Rate:
+    return rate if callable(rate) else as_finite(name, rate, 0)
+
+
+def rate_at(name: str, rate: Rate, step: int) -> float:
+    return as_finite(f"{name}({step})", rate(step), 0) if callable(rate) else rate
+
+
+@rule
+def square(x: Any) -> Any:
+    return np.float64(x) * np.float64(x)
+
+
+def total(term: Callable[[Any], Any], arrays: Iterable[tuple[Pair, Array]]) -> float:
+    """The sum of the rule `term` over arrays, each on its pair's device. It waits for the GPU."""
+    sums: dict[int, tuple[Pair, Array]] = {}
+    for pair, x in arrays:
+        with pair:
+            part, device = sum_rule(term, x.shape, np.float64, x), device_of(x)
+            sums[device] = pair, part + sums[device][1] if device in sums else part
+    result = 0.0
+    for pair, part in sums.values():
+        with pair:
+            result += float(part)
+    return result
+
+
+@dataclass
+class Slots:
+    """The state kept for one parameter."""
+
+    steps: int
+    arrays: list[Array]
+
+
+class Optimizer(abc.ABC):
+    """Changes parameters in place, by their gradients."""
+
+    def __init__(
+        self, params: Any, lr: Rate, clip_norm: float | None, slot_names: tuple[str, ...]
+    ) -> None:
+        # Containers are searched at each step, which finds the parameters that are added later.
+        self._params = list(params) if isinstance(params, Iterator | type({}.values())) else params
+        if not distinct("params", self._params) and not hasattr(params, "named_parameters"):
+            raise ValueError("params must hold at least one parameter, got none")
+        self.lr = lr
+        self._clip_norm = None if clip_norm is None else as_positive("clip_norm", clip_norm)
+        self._slot_names = slot_names
+        self._slots: dict[str, Slots] = {}
+        self._steps = 0
+
+    @property
+    def lr(self) -> Rate:
+        """The learning rate: a float, or a schedule that is called with `steps`. It may be set."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, rate: Rate) -> None:
+        self._lr = as_rate("lr", rate)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps taken."""
+        return self._steps
+
+    @property
+    def current_lr(self) -> float:
+        """The learning rate of the next step."""
+        return rate_at("lr", self._lr, self._steps)
+
+    def zero_grads(self) -> None:
+        """Reset the gradient of every parameter to None, which `backward` takes for zero."""
+        for param in distinct("params", self._params).values():
+            if hasattr(param, "grad"):
+                param.grad = None
+
+    def step(self, grads: Any = None) -> None:
+        """Update each parameter that has a gradient. If it raises, nothing has changed.
+
+        Parameters
+        ----------
+        grads : array, or nested lists and dicts of arrays, optional
+            Gradients nested like `params`, as `jitops.grad` returns them. By default each
+            parameter's ``grad`` is used.
+        """
+        pairs, rate = self._pairs(grads), self.current_lr
+        self._advance(pairs, rate)
+        self._steps += 1
+
+    @abc.abstractmethod
+    def _advance(self, pairs: dict[str, Pair], rate: float) -> None: ...
+
+    def _pairs(self, grads: Any) -> dict[str, Pair]:
+        params = distinct("params", self._params)
+        if grads is None:
+            try:
+                given = {path: param.grad for path, param in params.items()}
+            except AttributeError:
+                raise TypeError("grads must be given where params holds plain arrays") from None
+        else:
+            found = by_path("grads", grads)
+            given = {path: g for path, g in found.items() if path in params or g is not None}
+            protocol.require_keys("grads", given, params)
+        pairs = {}
+        for path, grad in given.items():
+            if grad is not None:
+                name = f"parameter {path!r}"
+                pair = pairs[path] = Pair(
+                    name, detach(params[path]), f"the gradient of {name}", grad
+                )
+                slots = self._slots.get(path)
+                if slots and slots.arrays and slots.arrays[0].shape != pair.shape:
+                    raise ValueError(
+                        f"{name} must keep the shape of its state, {slots.arrays[0].shape}, "
+                        f"got shape {pair.shape}"
+                    )
+        return pairs
+
+    def _slots_for(self, path: str, pair: Pair) -> Slots:
+        """The state of a parameter, counted one step on. It follows the parameter's device."""
+        x, slots = pair.x, self._slots.get(path)
+        if slots is None:
+            zeros = [array_module(x).zeros(pair.shape, x.dtype) for _ in self._slot_names]
+            slots = self._slots[path] = Slots(0, zeros)
+        for i, array in enumerate(slots.arrays):
+            beside = type(array) is type(x) is np.ndarray or device_of(array) == device_of(x)
+            if array.dtype != x.dtype or not beside:
+                slots.arrays[i] = protocol.moved(array, device_of(x)).astype(x.dtype, copy=False)
+        slots.steps += 1
+        return slots
+
+    def _squared_norm(self, pairs: dict[str, Pair]) -> float:
+        squares = total(square, ((pair, pair.y) for pair in pairs.values()))
+        if not math.isfinite(squares):
+            raise ValueError(f"the gradients must have a finite norm, got {math.sqrt(squares)}")
+        return squares
+
+    def _clipping(self, squares: float) -> float:
+        """The factor that brings a gradient of this squared norm within `clip_norm`."""
+        limit = self._clip_norm
+        return 1.0 if limit is None else limit / max(limit, math.sqrt(squares))
+
+    def _scale(self, pairs: dict[str, Pair]) -> float:
+        return 1.0 if self._clip_norm is None else self._clipping(self._squared_norm(pairs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the state: the step count, a float `lr`, and each parameter's arrays.
+
+        A schedule and the other options are not part of it.
+        """
+        present = distinct("params", self._params)
+        params = {
+            path: {
+                "steps": slots.steps,
+                **dict(zip(self._slot_names, map(protocol.duplicate, slots.arrays), strict=True)),
+            }
+            for path, slots in self._slots.items()
+            if path in present
+        }
+        return {
+            "steps": self._steps,
+            "lr": None if callable(self._lr) else self._lr,
+            "params": params,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy in what `state_dict` returned, from any device.
+
+        A saved `lr` replaces a float, but not a schedule. If `state` does not fit, `ValueError` is
+        raised and nothing changes.
+        """
+        protocol.require_keys("state", state, ("steps", "lr", "params"))
+        steps = protocol.checked_count("steps", state["steps"])
+        rate = state["lr"]
+        if rate is not None:
+            rate = as_finite("lr", protocol.checked_number("lr", rate), 0)
+        params = distinct("params", self._params)
+        protocol.require_keys("params", state["params"], (), params)
+        self._slots = {
+            path: self._checked_slots(f"params[{path!r}]", saved, params[path])
+            for path, saved in state["params"].items()
+        }
+        self._steps = steps
+        if rate is not None and not callable(self._lr):
+            self._lr = rate
+
+    def _checked_slots(self, name: str, saved: Any, param: Any) -> Slots:
+        protocol.require_keys(name, saved, ("steps", *self._slot_names))
+        if isinstance(param, Parameter):
+            shape, device = param._layout[0], param._place
+        else:
+            shape, device = tuple(param.shape), device_of(param)
+        arrays = []
+        for key in self._slot_names:
+            array = protocol.checked_array(f"{name}[{key!r}]", saved[key], shape, np.float64)
+            shape = array.shape
+            arrays.append(protocol.moved(protocol.duplicate(array), device))
+        return Slots(protocol.checked_count(f"{name}['steps']", saved["steps"]), arrays)
