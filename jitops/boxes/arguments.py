@@ -12,7 +12,7 @@ from jitops._core.layout import dense
 
 _FLOAT32, _FLOAT64, _INT64 = map(np.dtype, (np.float32, np.float64, np.int64))
 _FLOAT32_LIMIT = float(np.finfo(np.float32).max)
-NO_LIMIT = 2**62
+NO_LIMIT = 2**63 - 1
 
 
 def as_boxes(name: str, boxes: Array, *, ndim: int = 1, width: int = 4) -> Array:
@@ -67,7 +67,7 @@ def as_offset(offset: Any) -> int:
 def as_limit(max_output: Any) -> int:
     if max_output is None:
         return NO_LIMIT
-    return min(as_int("max_output", max_output, minimum=0), NO_LIMIT)
+    return as_int("max_output", max_output, minimum=0)
 
 
 def rounded(number: float, dtype: np.dtype[Any]) -> Any:

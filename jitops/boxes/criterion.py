@@ -16,7 +16,7 @@ import numpy as np
 from jitops._core.compile import rule
 from jitops._core.scalar import cos, sin
 from jitops.boxes.arithmetic import like, reader
-from jitops.boxes.geometry import METRICS, corners, sides
+from jitops.boxes.geometry import METRICS, corners, either_way, sides
 from jitops.boxes.rotated import half_extents, rotated_iou
 
 ROTATED = "rotated"
@@ -93,7 +93,7 @@ def core_rule(rotated: bool) -> Callable[..., Any]:
 @functools.cache
 def overlap_rule(metric: str) -> Callable[..., Any]:
     """A rule ``(flat boxes, row, other row, offset)`` for the exact overlap."""
-    width, measure = (5, rotated_iou) if metric == ROTATED else (4, METRICS[metric])
+    width, measure = (5, rotated_iou) if metric == ROTATED else (4, either_way(METRICS[metric]))
     read = reader(width)
 
     @rule

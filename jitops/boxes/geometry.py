@@ -1,11 +1,14 @@
 """Overlap measures of two upright boxes, as formulas ``(a, b, offset)``.
 
-A box is four scalars in a kernel and four arrays on the tape; see `arithmetic`.
+A box is four scalars in a kernel and four arrays on the tape; see `arithmetic`. The measures need
+the lower corner first, and `either_way` lifts that.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jitops._core.compile import rule
@@ -28,6 +31,17 @@ def corners(box: Any) -> Any:
     return x1, y1, x2, y2
 
 
+@functools.cache
+def either_way(measure: Callable[..., Any]) -> Callable[..., Any]:
+    """`measure` for boxes whose corners may come in either order."""
+
+    @rule
+    def with_corners(a: Any, b: Any, offset: Any) -> Any:
+        return measure(corners(a), corners(b), offset)
+
+    return with_corners
+
+
 @rule
 def sides(box: Any, offset: Any) -> Any:
     return box[2] - box[0] + offset, box[3] - box[1] + offset
@@ -41,13 +55,13 @@ def area(box: Any, offset: Any) -> Any:
 
 @rule
 def hull(a: Any, b: Any) -> Any:
-    """The smallest box around two whose corners are in order."""
+    """The smallest box around both."""
     return lesser(a[0], b[0]), lesser(a[1], b[1]), greater(a[2], b[2]), greater(a[3], b[3])
 
 
 @rule
 def areas(a: Any, b: Any, offset: Any) -> Any:
-    """The areas of the intersection, of `a` and of `b`, whose corners are in order."""
+    """The areas of the intersection, of `a` and of `b`."""
     common = greater(a[0], b[0]), greater(a[1], b[1]), lesser(a[2], b[2]), lesser(a[3], b[3])
     width, height = sides(common, offset)
     return rounded_product(positive(width), positive(height)), area(a, offset), area(b, offset)
@@ -61,25 +75,24 @@ def _unless_nan(value: Any, first: Any, second: Any) -> Any:
 
 @rule
 def intersection(a: Any, b: Any, offset: Any) -> Any:
-    shared, first, second = areas(corners(a), corners(b), offset)
+    shared, first, second = areas(a, b, offset)
     return _unless_nan(shared, first, second)
 
 
 @rule
 def iou(a: Any, b: Any, offset: Any) -> Any:
-    shared, first, second = areas(corners(a), corners(b), offset)
+    shared, first, second = areas(a, b, offset)
     return ratio(shared, first + second - shared)
 
 
 @rule
 def ios(a: Any, b: Any, offset: Any) -> Any:
-    shared, first, second = areas(corners(a), corners(b), offset)
+    shared, first, second = areas(a, b, offset)
     return _unless_nan(ratio(shared, lesser(first, second)), first, second)
 
 
 @rule
 def giou(a: Any, b: Any, offset: Any) -> Any:
-    a, b = corners(a), corners(b)
     shared, first, second = areas(a, b, offset)
     union, around = first + second - shared, area(hull(a, b), offset)
     return ratio(shared, union) - ratio(positive(around - union), around)
@@ -101,7 +114,7 @@ def distances(a: Any, b: Any, offset: Any) -> Any:
 
 @rule
 def diou(a: Any, b: Any, offset: Any) -> Any:
-    between, across = distances(corners(a), corners(b), offset)
+    between, across = distances(a, b, offset)
     return iou(a, b, offset) - ratio(between, across)
 
 
@@ -117,7 +130,7 @@ def aspect_gap(a: Any, b: Any, offset: Any) -> Any:
 
 @rule
 def ciou(a: Any, b: Any, offset: Any) -> Any:
-    v = aspect_gap(corners(a), corners(b), offset)
+    v = aspect_gap(a, b, offset)
     return diou(a, b, offset) - ratio(v * v, like(v, 1) - iou(a, b, offset) + v)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jitops._core.checks import common_shape
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
-from jitops._core.kinds import Array
+from jitops._core.kinds import Array, array_module
 from jitops._core.layout import cast, dense, empty, float_dtype
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
@@ -110,7 +110,8 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
 
 def _result(a: Array, b: Array, formula: Formula, pairwise: bool) -> Array:
     last = b.shape[-2:-1] if pairwise else (4,) if formula.gives_box else ()
-    return empty(a, a.shape[:-1] + last, a.dtype)
+    shape = a.shape[:-1] + last
+    return empty(a, shape, a.dtype) if pairwise else array_module(a).empty(shape, a.dtype)
 
 
 @primitive
@@ -173,6 +174,13 @@ def _apply_rule(
     return [next(gradients) if need else None for need in needed]
 
 
+@functools.lru_cache(maxsize=256)
+def _typed(options: Any, dtype: np.dtype[Any]) -> Any:
+    if type(options) is tuple:
+        return tuple(rounded(number, dtype) for number in options)
+    return rounded(options, dtype)
+
+
 def apply(
     formula: Formula,
     a: Array,
@@ -195,8 +203,4 @@ def apply(
         shapes = {f"the {kind} of {k}": x.shape[:own] for k, x in zip(names, (a, b), strict=True)}
         batch = common_shape(**shapes)
         a, b = (np.broadcast_to(x, batch + x.shape[own:]) for x in (a, b))
-    if type(options) is tuple:
-        options = tuple([rounded(number, dtype) for number in options])
-    else:
-        options = dtype.type(options)
-    return _apply(a, b, formula=formula, options=options, pairwise=pairwise)
+    return _apply(a, b, formula=formula, options=_typed(options, dtype), pairwise=pairwise)

@@ -1,4 +1,8 @@
-"""Greedy suppression on the CPU: each kept box finds its victims in a tree and removes them."""
+"""Greedy suppression on the CPU.
+
+While few boxes are kept, each is measured against all the candidates in vector registers.
+Beyond that, each kept box finds its victims in a tree and removes them.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,63 @@ import numpy as np
 
 from jitops._core.compile import Kernel, kernel
 from jitops._core.kinds import Array
-from jitops.boxes.arithmetic import u64
+from jitops._core.threads import run_parts, threads_for
+from jitops.boxes.arithmetic import like, reader, u64
 from jitops.boxes.criterion import ROTATED, Criterion, overlap_rule
-from jitops.boxes.tree import NO_GROUPS, allocate, build_rule, is_live, remove, same_group, search
+from jitops.boxes.geometry import METRICS, corners
+from jitops.boxes.lanes import LANES
+from jitops.boxes.tree import allocate, build_rule, is_live, remove, same_group, search, share_out
 
 _FIRST_TRY = 16  # candidates for each box asked for
 _GROWTH = 4
+_COST = 48  # of a candidate, in simple operations
+_CHUNK = 512  # candidates in the table that the kept boxes sweep
+FEW = 48  # kept boxes, beyond which the tree is faster
+
+
+@functools.cache
+def _sweep(metric: str) -> Kernel:
+    measure, read = METRICS[metric], reader(4)
+
+    @kernel
+    def sweep(
+        boxes: Any, rows: Any, bound: Any, offset: Any, limit: int, table: Any, kept: Any
+    ) -> int:
+        """Return the number kept, or -1 as soon as that exceeds `FEW`.
+
+        `table` holds a chunk of candidates by column, and then how often each has been hit.
+        """
+        count, hits = 0, 4 * _CHUNK
+        bound, offset = like(boxes[0], bound), like(boxes[0], offset)
+        for start in range(0, len(rows), _CHUNK):
+            size = min(_CHUNK, len(rows) - start)
+            padded = (size + LANES - 1) & -LANES  # which leaves the vector loop no remainder
+            for j in range(padded):
+                box = corners(read(boxes, 4 * rows[u64(start + min(j, size - 1))], 1))
+                for c in range(4):
+                    table[u64(c * _CHUNK + j)] = box[c]
+                table[u64(hits + j)] = 0
+            settled = 0
+            for k in range(FEW + 1):
+                if k == count:  # every kept box has swept, so the first one not hit is kept too
+                    while settled < size and table[u64(hits + settled)]:
+                        settled += 1
+                    if settled == size:
+                        break
+                    if count == FEW:
+                        return -1
+                    kept[u64(count)] = start + settled
+                    count, settled = count + 1, settled + 1
+                    if count == limit:
+                        return count
+                box = corners(read(boxes, 4 * rows[u64(kept[u64(k)])], 1))
+                # A sum, since a conditional store becomes a masked one, which is slow on AMD.
+                for j in range(settled & -LANES, padded):
+                    close = measure(box, read(table, j, _CHUNK), offset) > bound
+                    table[u64(hits + j)] += like(bound, close)
+        return count
+
+    return sweep
 
 
 @functools.cache
@@ -59,22 +114,49 @@ def _greedy(metric: str) -> Kernel:
     return greedy
 
 
+def _by_tree(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
+    ranked = boxes.take(rows, 0)
+    tree = allocate(ranked, groups)
+    count = _greedy(criterion.metric)(ranked.ravel(), groups, *criterion[1:], limit, *tree)
+    return tree[0][:count]
+
+
+def _by_trees(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
+    """Groups are independent, so each thread can take some of them."""
+    parts = threads_for(len(groups) * _COST)
+    if parts == 1:
+        return _by_tree(boxes, rows, groups, criterion, limit)
+    shares = np.empty(len(groups), np.uint16)
+    share_out(groups, parts, shares)
+
+    def part(share: int) -> Array:
+        mine = np.flatnonzero(shares == share)
+        return (
+            mine[_by_tree(boxes, rows[mine], groups[mine], criterion, limit)] if len(mine) else mine
+        )
+
+    return np.sort(np.concatenate(run_parts(part, parts)))[:limit]
+
+
 def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
     """The positions in `rows`, the ranked candidates, of the first `limit` that are kept.
 
     `groups` has an entry for each candidate, or none at all.
     """
-    metric, bound, offset, inset = criterion
+    metric, bound, offset, _ = criterion
     if not (limit and len(rows)):
         return np.empty(0, np.int64)
+    if metric != ROTATED and not len(groups):
+        table, kept = np.empty(5 * _CHUNK, boxes.dtype), np.empty(FEW, np.int64)
+        # Numba takes Python's floats several times faster than NumPy's.
+        count = _sweep(metric)(boxes.ravel(), rows, float(bound), float(offset), limit, table, kept)
+        if count >= 0:
+            return kept[:count]
     # No box depends on a worse one, so a short answer usually needs only the best candidates.
     size = _FIRST_TRY * limit
-    while True:
-        whole = 2 * size >= len(rows)
-        ranked = boxes.take(rows if whole else rows[:size], 0)
-        ids = groups if whole or groups is NO_GROUPS else groups[:size]
-        tree = allocate(ranked, ids)
-        count = _greedy(metric)(ranked.ravel(), ids, bound, offset, inset, limit, *tree)
-        if whole or count == limit:
-            return tree[0][:count]
+    while 2 * size < len(rows):
+        kept = _by_trees(boxes, rows[:size], groups[:size], criterion, limit)
+        if len(kept) == limit:
+            return kept
         size *= _GROWTH
+    return _by_trees(boxes, rows, groups, criterion, limit)

@@ -9,7 +9,7 @@ from jitops._core.compile import rule
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
 from jitops.boxes.arguments import as_boxes, as_offset
-from jitops.boxes.geometry import METRICS, area, corners, intersection
+from jitops.boxes.geometry import METRICS, area, corners, either_way, intersection
 from jitops.boxes.mapping import Formula, apply
 from jitops.boxes.rotated import rotated_iou
 
@@ -19,9 +19,9 @@ def _area(box: Any, _: Any, offset: Any) -> Any:
     return area(corners(box), offset)
 
 
-_AREA, _INTERSECTION = Formula(_area), Formula(intersection)
+_AREA, _INTERSECTION = Formula(_area), Formula(either_way(intersection))
 _ROTATED = Formula(rotated_iou, width=5, cost=16)
-_METRICS = {name: Formula(function) for name, function in METRICS.items()}
+_METRICS = {name: Formula(either_way(function)) for name, function in METRICS.items()}
 
 
 def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -> Array:

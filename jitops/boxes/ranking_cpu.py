@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import kernel
+from jitops._core.compile import kernel, rule
 from jitops._core.kinds import Array
 from jitops._core.layout import dense
 from jitops._core.scalar import lowest_bit
@@ -19,6 +19,20 @@ from jitops.boxes.criterion import holds_nan
 from jitops.boxes.lanes import ALL_LANES, LANES, at_most
 
 _SPARE_BITS = 29  # at the low end of a float32 widened to float64
+
+
+@rule
+def _key(score: Any, index: int, mask: int) -> int:
+    bits = np.float64(0.0 - score).view(np.int64)  # the subtraction also merges the two zeros
+    return (bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)) & ~mask | index
+
+
+@rule
+def _any_nan(values: Any) -> bool:
+    found = np.int32(0)
+    for i in range(len(values)):
+        found = np.int32(found | np.int32(values[i] != values[i]))
+    return bool(found != 0)
 
 
 @kernel
@@ -38,7 +52,11 @@ def _pack(
     `scores` is the transpose of a matrix with that many rows.
     """
     n, count, bad = len(scores), 0, -1
-    filtered = threshold == threshold
+    threshold, filtered = scores.dtype.type(threshold), threshold == threshold
+    if not (filtered or rows or _any_nan(scores) or _any_nan(boxes)):
+        for index in range(n):
+            keys[index] = _key(scores[index], index, mask)
+        return n, bad
     for start in range(0, n, LANES):
         if start + LANES <= n:
             todo = at_most(scores, start, (threshold,)) ^ ALL_LANES
@@ -57,8 +75,7 @@ def _pack(
             ):
                 bad = index if bad < 0 else min(bad, index)
                 continue
-            bits = np.float64(0.0 - score).view(np.int64)  # the subtraction also merges both zeros
-            keys[u64(count)] = (bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)) & ~mask | index
+            keys[u64(count)] = _key(score, index, mask)
             count += 1
     return count, bad
 
@@ -77,15 +94,18 @@ def _unpack(keys: Any, mask: int) -> bool:
 def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, int]:
     """The flat indices of the scores that take part, in order, and the first with a NaN or -1.
 
-    `boxes` is dense, with a row for each score or for each row of a matrix of `scores`.
+    `boxes` is dense, with a row for each score or for each row of a matrix of `scores`. A vector
+    of scores is dense too.
     """
     n = scores.size
     # Detectors put the class axis first, and reading that layout in place saves most of the time.
     rows = len(scores) if scores.ndim == 2 and scores.strides[0] < scores.strides[1] else 0
-    flat = dense(scores.T if rows else scores).ravel()
+    flat = scores if scores.ndim == 1 else dense(scores.T if rows else scores).ravel()
     bits, keys = n.bit_length(), np.empty(n, np.int64)
     mask, sharing = (1 << bits) - 1, n // (len(boxes) or 1)
-    count, bad = _pack(boxes.ravel(), boxes.shape[1], flat, threshold, sharing, rows, mask, keys)
+    count, bad = _pack(
+        boxes.ravel(), boxes.shape[1], flat, float(threshold), sharing, rows, mask, keys
+    )
     order = keys if count == n else keys[:count]
     order.sort()
     if _unpack(order, mask) and (scores.itemsize == 8 or bits > _SPARE_BITS):

@@ -13,7 +13,7 @@ __all__ = ["iou"]
 
 @rule
 def _floats(box: Any) -> Any:
-    return real(box[0]), real(box[1]), real(box[2]), real(box[3])
+    return geometry.corners((real(box[0]), real(box[1]), real(box[2]), real(box[3])))
 
 
 @rule

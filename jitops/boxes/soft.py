@@ -47,7 +47,7 @@ def soft_nms(
         A score is multiplied by ``exp(-iou**2 / sigma)``, or by ``1 - iou`` where the overlap is
         above `iou_threshold`.
     sigma : float
-        For the Gaussian method, in mmcv's convention. TensorFlow's ``soft_nms_sigma`` is half of it.
+        For the Gaussian method, as in mmcv. TensorFlow's ``soft_nms_sigma`` is half of it.
     iou_threshold, inclusive
         For the linear method; as for `nms`.
     score_threshold : float

@@ -18,6 +18,7 @@ from jitops.boxes.geometry import corners, sides
 from jitops.boxes.mapping import Formula, apply
 
 _MAX_EXPONENT = math.log(1000 / 16)
+_UNWEIGHTED = (1.0, 1.0, 1.0, 1.0)
 
 
 @rule
@@ -178,7 +179,9 @@ def clip_boxes(boxes: Array, height: float, width: float, *, offset: int = 0) ->
     return apply(_CLIP, boxes, boxes, ends)
 
 
-def _as_weights(weights: Any) -> list[float]:
+def _as_weights(weights: Any) -> Sequence[float]:
+    if weights is _UNWEIGHTED:
+        return weights
     try:
         count = len(weights)
     except TypeError:
@@ -201,7 +204,7 @@ def encode_boxes(
     targets: Array,
     *,
     offset: int = 0,
-    weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
+    weights: Sequence[float] = _UNWEIGHTED,
 ) -> Array:
     """Express boxes as Faster R-CNN's offsets from their anchors.
 
@@ -236,7 +239,7 @@ def decode_boxes(
     deltas: Array,
     *,
     offset: int = 0,
-    weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
+    weights: Sequence[float] = _UNWEIGHTED,
     max_exponent: float | None = _MAX_EXPONENT,
 ) -> Array:
     """The inverse of `encode_boxes`. Differentiable in both arrays. Never waits for the GPU.

@@ -42,6 +42,13 @@ def _bucket(groups: Any, row: int) -> int:
     return np.int64(u64(groups[u64(row)]) * u64(0x9E3779B97F4A7C15) >> u64(64 - _GROUP_BITS))
 
 
+@kernel
+def share_out(groups: Any, parts: int, shares: Any) -> None:
+    """Give each box the number of a part, the same for all of a group."""
+    for row in range(len(groups)):
+        shares[u64(row)] = _bucket(groups, row) * parts >> _GROUP_BITS
+
+
 @rule
 def _spread(cell: Any) -> Any:
     """Put a zero before each of 16 bits."""

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from jitops import boxes as ops
+from jitops.boxes.nms_cpu import FEW
 from jitops.boxes.ranking_cuda import TILE
-from jitops.boxes.tree import UNSORTED_UP_TO
+from jitops.boxes.tree import NO_GROUPS, UNSORTED_UP_TO, share_out
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
-    # Enough boxes to be sorted along the curve on the CPU, and to be merged on CUDA.
+    # Enough separate boxes for a sorted tree on the CPU, and for a merge on CUDA.
     n = max(UNSORTED_UP_TO, TILE) + 1
-    many, ones = put(np.tile(np.array([0, 0, 1, 1], dtype), (n, 1))), put(np.ones(n, dtype))
-    turned = put(np.ones((n, 5), dtype))
-    ops.nms(many, ones, 0.5)
+    ones, steps = put(np.ones(n, dtype)), np.arange(n, dtype=dtype)[:, None]
+    many, turned = put(steps + np.array([0, 0, 1, 1], dtype)), put(np.ones((n, 5), dtype))
+    ops.nms(many, ones, 0.5, max_output=2 * FEW)
     ops.rotated_nms(turned, ones, 0.5)
+    share_out(NO_GROUPS, 1, np.empty(0, np.uint16))
 
     few, scores = many[:2], ones[:2]
     ops.multiclass_nms(few[None], scores[None, :, None], 0.5, score_threshold=0.5, max_output=1)

@@ -1,6 +1,14 @@
 """Slow, obvious versions of the box ops, and scenes to try them on."""
 
+import functools
+import json
+
 import numpy as np
+import pytest
+
+from tests.support import DATA
+
+REAL_SETS = ("detr_motorcycle", "haar_astronaut", "template_coins")
 
 
 def upright(boxes):
@@ -209,3 +217,20 @@ def rotated_scene(rng, n, per_object=5, dtype=np.float64):
     low, high = boxes[:, :2], boxes[:, 2:]
     boxes = np.column_stack([(low + high) / 2, high - low, rng.uniform(-4, 4, n)])
     return boxes.astype(dtype), scores.astype(dtype)
+
+
+def published(kind):
+    """The cases of one kind in box_vectors.json, as test parameters."""
+    cases = json.loads((DATA / "box_vectors.json").read_text())[kind]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["name"])
+
+
+def detections(name):
+    with np.load(DATA / "detections.npz") as data:
+        return [data[f"{name}_{part}"] for part in ("boxes", "scores", "classes")]
+
+
+@functools.cache
+def torchvision_results():
+    with np.load(DATA / "torchvision.npz") as data:
+        return dict(data)
