@@ -30,7 +30,7 @@ def as_boxes(name: str, boxes: Array, *, ndim: int = 1, width: int = 4) -> Array
 
 def dense_floats(x: Array) -> Array:
     """`x` as a kernel input: float32 if it is that, else float64."""
-    return dense(x, _FLOAT32 if x.dtype == _FLOAT32 else _FLOAT64)
+    return dense(x) if x.dtype == _FLOAT32 else dense(x, _FLOAT64)
 
 
 def as_box_list(name: str, boxes: Array, width: int = 4) -> Array:
@@ -61,6 +61,8 @@ def as_groups(name: str, groups: Array, boxes: Array) -> Array:
 
 
 def as_offset(offset: Any) -> int:
+    if type(offset) is int and 0 <= offset <= 1:
+        return offset
     return as_int("offset", offset, minimum=0, maximum=1)
 
 

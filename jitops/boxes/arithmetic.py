@@ -18,7 +18,9 @@ from numba import types
 from jitops._core.compile import rule, variant
 from jitops._core.scalar import rounded_product, sqrt
 
-u64 = np.uint64
+# To a type checker, what kernels cast with these stays a plain integer.
+i64: Any = np.int64
+u64: Any = np.uint64
 
 
 def compile_as(of: Any, body: Callable[..., Any], *targets: str) -> None:

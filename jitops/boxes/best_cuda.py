@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from jitops._core.compile import rule
 from jitops._core.cuda import FULL_MASK, WARP, cuda
+from jitops.boxes.arithmetic import i64
 from jitops.boxes.criterion import precedes
 
 
@@ -29,7 +28,7 @@ def block_best(value: Any, index: Any, values: Any, indices: Any) -> Any:
     if cuda.laneid == 0:
         values[cuda.threadIdx.x // WARP], indices[cuda.threadIdx.x // WARP] = value, index
     cuda.syncthreads()
-    warp = min(np.int64(cuda.laneid), np.int64(cuda.blockDim.x // WARP) - 1)
+    warp = min(i64(cuda.laneid), i64(cuda.blockDim.x // WARP) - 1)
     value, index = values[warp], indices[warp]
     cuda.syncthreads()
     return warp_best(value, index)

@@ -15,7 +15,7 @@ from jitops._core.cuda import WARP, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import lowest_bit, rounded_product
-from jitops.boxes.arithmetic import u64
+from jitops.boxes.arithmetic import i64, u64
 from jitops.boxes.best_cuda import block_best
 from jitops.boxes.criterion import cores_meet
 from jitops.boxes.geometry import corners, iou
@@ -76,12 +76,12 @@ def _cluster_cpu(
 def _cluster_cuda(boxes: Any, weights: Any, starts: Any, threshold: float, clusters: Any) -> None:
     """A block takes a class, and its threads share the search for each box's cluster."""
     values, indices = cuda.shared.array(WARP, np.float64), cuda.shared.array(WARP, np.int64)
-    for label in range(np.int64(cuda.blockIdx.x), len(starts) - 1, np.int64(cuda.gridDim.x)):
+    for label in range(i64(cuda.blockIdx.x), len(starts) - 1, i64(cuda.gridDim.x)):
         end = starts[label]
         for row in range(starts[label], starts[label + 1]):
             box = corners(_box(boxes, row))
             best, chosen = threshold, end
-            for k in range(starts[label] + cuda.threadIdx.x, end, np.int64(cuda.blockDim.x)):
+            for k in range(starts[label] + cuda.threadIdx.x, end, i64(cuda.blockDim.x)):
                 if cores_meet(_box(clusters, k), box):
                     value = iou(_box(clusters, k), box, 0.0)
                     if value > best:

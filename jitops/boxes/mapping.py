@@ -13,15 +13,16 @@ from jitops._core.checks import common_shape
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import cast, dense, empty, float_dtype
+from jitops._core.layout import cast, dense, float_dtype, require_memory
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
 from jitops.boxes.arguments import rounded
-from jitops.boxes.arithmetic import reader, u64
+from jitops.boxes.arithmetic import i64, reader, u64
 
 _STRIP = 16  # rows of the result that a CUDA thread fills from one box in its registers
+_SURELY_FITS = 1 << 24
 _PANEL = 2048  # columns whose boxes stay in the CPU's first cache
 
 
@@ -98,8 +99,8 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     def box_pairs(items: int, n: int, m: int, a: Any, b: Any, options: Any, out: Any) -> None:
         strips = (n + _STRIP - 1) // _STRIP
         for item in range(thread_index(), items, thread_count()):
-            strip = np.int64(u64(item) // u64(m))
-            batch = np.int64(u64(strip) // u64(strips))
+            strip = i64(u64(item) // u64(m))
+            batch = i64(u64(strip) // u64(strips))
             j, top = item - strip * m, (strip - batch * strips) * _STRIP
             box = read(b, width * (batch * m + j), 1)
             for i in range(batch * n + top, batch * n + min(top + _STRIP, n)):
@@ -111,7 +112,9 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
 def _result(a: Array, b: Array, formula: Formula, pairwise: bool) -> Array:
     last = b.shape[-2:-1] if pairwise else (4,) if formula.gives_box else ()
     shape = a.shape[:-1] + last
-    return empty(a, shape, a.dtype) if pairwise else array_module(a).empty(shape, a.dtype)
+    if pairwise and a.size * b.size > _SURELY_FITS:
+        require_memory("the result", shape, a.dtype, a)
+    return array_module(a).empty(shape, a.dtype)
 
 
 @primitive
@@ -196,7 +199,8 @@ def apply(
     is given the same array twice.
     """
     dtype = float_dtype(a.dtype, b.dtype)
-    a, b = (cast(a, dtype),) * 2 if b is a else (cast(a, dtype), cast(b, dtype))
+    if not a.dtype == b.dtype == dtype:
+        a, b = (cast(a, dtype),) * 2 if b is a else (cast(a, dtype), cast(b, dtype))
     own = -2 if pairwise else -1
     if a.shape[:own] != b.shape[:own]:
         kind = "batch axes" if pairwise else "rows"

@@ -18,7 +18,7 @@ from jitops.boxes.arithmetic import like, reader, u64
 from jitops.boxes.criterion import ROTATED, Criterion, overlap_rule
 from jitops.boxes.geometry import METRICS, corners
 from jitops.boxes.lanes import LANES
-from jitops.boxes.tree import allocate, build_rule, is_live, remove, same_group, search, share_out
+from jitops.boxes.tree import build_rule, is_live, lay_out, remove, same_group, search, share_out
 
 _FIRST_TRY = 16  # candidates for each box asked for
 _GROWTH = 4
@@ -33,11 +33,19 @@ def _sweep(metric: str) -> Kernel:
 
     @kernel
     def sweep(
-        boxes: Any, rows: Any, bound: Any, offset: Any, limit: int, table: Any, kept: Any
+        boxes: Any,
+        rows: Any,
+        groups: Any,
+        bound: Any,
+        offset: Any,
+        limit: int,
+        table: Any,
+        kept: Any,
     ) -> int:
         """Return the number kept, or -1 as soon as that exceeds `FEW`.
 
         `table` holds a chunk of candidates by column, and then how often each has been hit.
+        With `groups` it does not vectorize, and suits only a handful of boxes.
         """
         count, hits = 0, 4 * _CHUNK
         bound, offset = like(boxes[0], bound), like(boxes[0], offset)
@@ -63,6 +71,12 @@ def _sweep(metric: str) -> Kernel:
                     if count == limit:
                         return count
                 box = corners(read(boxes, 4 * rows[u64(kept[u64(k)])], 1))
+                if len(groups):
+                    for j in range(settled, size):
+                        if same_group(groups, kept[u64(k)], start + j):
+                            close = measure(box, read(table, j, _CHUNK), offset) > bound
+                            table[u64(hits + j)] += like(bound, close)
+                    continue
                 # A sum, since a conditional store becomes a masked one, which is slow on AMD.
                 for j in range(settled & -LANES, padded):
                     close = measure(box, read(table, j, _CHUNK), offset) > bound
@@ -77,20 +91,11 @@ def _greedy(metric: str) -> Kernel:
     build, overlap = build_rule(metric == ROTATED), overlap_rule(metric)
 
     @kernel
-    def greedy(
-        boxes: Any,
-        groups: Any,
-        bound: Any,
-        offset: Any,
-        inset: Any,
-        limit: int,
-        rows: Any,
-        bounds: Any,
-        links: Any,
-        first: int,
-    ) -> int:
+    def greedy(bound: float, offset: float, inset: float, limit: int, *tree: Any) -> int:
         """Write the kept rows over the start of `rows`, and return their number."""
-        live, slots, queue = build(boxes, groups, offset, inset, rows, bounds, links, first)
+        boxes, groups, rows, bounds, _, first = tree
+        bound, offset = like(boxes[0], bound), like(boxes[0], offset)
+        live, slots, queue = build(tree, offset, like(boxes[0], inset))
         count = 0
         for row in range(len(rows)):
             slot = slots[u64(row)]
@@ -103,10 +108,9 @@ def _greedy(metric: str) -> Kernel:
             remove(live, slot)
             start, end = search(bounds, live, first, slot, queue)
             for k in range(start, end):
-                near = queue[u64(k)]
-                other = rows[u64(near - first)]
-                if overlap(boxes, row, other, offset) > bound and same_group(groups, row, other):
-                    remove(live, near)
+                mine, other = slot - first, queue[u64(k)] - first
+                if overlap(boxes, mine, other, offset) > bound and same_group(groups, mine, other):
+                    remove(live, first + other)
         for k in range(count):
             rows[k] = slots[k]
         return count
@@ -115,10 +119,9 @@ def _greedy(metric: str) -> Kernel:
 
 
 def _by_tree(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
-    ranked = boxes.take(rows, 0)
-    tree = allocate(ranked, groups)
-    count = _greedy(criterion.metric)(ranked.ravel(), groups, *criterion[1:], limit, *tree)
-    return tree[0][:count]
+    metric, bound, offset, inset = criterion
+    tree = lay_out(boxes.take(rows, 0), groups)
+    return tree[2][: _greedy(metric)(float(bound), float(offset), float(inset), limit, *tree)]
 
 
 def _by_trees(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
@@ -145,11 +148,13 @@ def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, lim
     """
     metric, bound, offset, _ = criterion
     if not (limit and len(rows)):
-        return np.empty(0, np.int64)
-    if metric != ROTATED and not len(groups):
+        return rows[:0]
+    if metric != ROTATED and len(groups) <= FEW:
         table, kept = np.empty(5 * _CHUNK, boxes.dtype), np.empty(FEW, np.int64)
         # Numba takes Python's floats several times faster than NumPy's.
-        count = _sweep(metric)(boxes.ravel(), rows, float(bound), float(offset), limit, table, kept)
+        count = _sweep(metric)(
+            boxes.ravel(), rows, groups, float(bound), float(offset), limit, table, kept
+        )
         if count >= 0:
             return kept[:count]
     # No box depends on a worse one, so a short answer usually needs only the best candidates.

@@ -21,7 +21,7 @@ from jitops._core.compile import rule
 from jitops._core.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.kinds import Array
 from jitops._core.scalar import popcount
-from jitops.boxes.arithmetic import u64
+from jitops.boxes.arithmetic import i64, u64
 from jitops.boxes.criterion import ROTATED, Criterion, core_rule, cores_meet, overlap_rule
 from jitops.boxes.ranking_cuda import CANDIDATES, KEPT, PROGRESS, TICKET, grid_for
 
@@ -38,9 +38,9 @@ def _tile_rules(metric: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def stage(problem: Any, image: int, index: int, cores: Any, labels: Any) -> Any:
         """Put a candidate in this thread's place in the tile, and return it."""
         boxes, groups, size, sharing, classes, _, offset, inset = problem
-        flat, k = image * size + np.int64(index), cuda.threadIdx.x
-        row = flat if sharing == 1 else np.int64(u64(flat) // u64(sharing))
-        group = np.int64(u64(index) % u64(classes)) if classes else np.int64(groups[u64(flat)])
+        flat, k = image * size + i64(index), cuda.threadIdx.x
+        row = flat if sharing == 1 else i64(u64(flat) // u64(sharing))
+        group = i64(u64(index) % u64(classes)) if classes else i64(groups[u64(flat)])
         bounds = core(boxes, row, offset, inset)
         cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3] = bounds
         labels[k, 0], labels[k, 1] = row, group
@@ -130,11 +130,11 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
         survivors, mailbox = cuda.shared.array(warps, np.uint32), cuda.shared.array(1, np.int64)
         rivals = cuda.local.array(warps, np.uint32)
         problem = (boxes, groups, order.shape[1], sharing, classes, test[0], test[1], test[2])
-        thread, limit = np.int64(cuda.threadIdx.x), kept.shape[1]
-        for image in range(np.int64(cuda.blockIdx.y), len(order), np.int64(cuda.gridDim.y)):
+        thread, limit = i64(cuda.threadIdx.x), kept.shape[1]
+        for image in range(i64(cuda.blockIdx.y), len(order), i64(cuda.gridDim.y)):
             count, seen = state[image, CANDIDATES], 0
             while seen < limit:
-                ticket = np.int64(0)
+                ticket = i64(0)
                 if thread == 0:
                     ticket = cuda.atomic.add(state, (image, TICKET), 1)
                 ticket = _broadcast(ticket, mailbox)
@@ -151,7 +151,7 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
                             bits |= 1 << bit
                     rivals[word] = bits
 
-                progress, seen = np.int64(0), 0
+                progress, seen = i64(0), 0
                 while progress >> _KEPT_BITS < ticket:
                     progress = _await_progress(state, image, progress, mailbox)
                     published = progress & ((1 << _KEPT_BITS) - 1)

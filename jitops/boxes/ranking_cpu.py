@@ -22,7 +22,7 @@ _SPARE_BITS = 29  # at the low end of a float32 widened to float64
 
 
 @rule
-def _key(score: Any, index: int, mask: int) -> int:
+def _key(score: Any, index: int, mask: int) -> Any:
     bits = np.float64(0.0 - score).view(np.int64)  # the subtraction also merges the two zeros
     return (bits ^ (bits >> 63 & 0x7FFFFFFFFFFFFFFF)) & ~mask | index
 
@@ -97,12 +97,13 @@ def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, int]:
     `boxes` is dense, with a row for each score or for each row of a matrix of `scores`. A vector
     of scores is dense too.
     """
-    n = scores.size
-    # Detectors put the class axis first, and reading that layout in place saves most of the time.
-    rows = len(scores) if scores.ndim == 2 and scores.strides[0] < scores.strides[1] else 0
-    flat = scores if scores.ndim == 1 else dense(scores.T if rows else scores).ravel()
+    n, flat, rows, sharing = scores.size, scores, 0, 1
+    if scores.ndim == 2:
+        # Detectors put the class axis first, and reading that in place saves most of the time.
+        rows = len(scores) if scores.strides[0] < scores.strides[1] else 0
+        flat, sharing = dense(scores.T if rows else scores).ravel(), n // len(boxes)
     bits, keys = n.bit_length(), np.empty(n, np.int64)
-    mask, sharing = (1 << bits) - 1, n // (len(boxes) or 1)
+    mask = (1 << bits) - 1
     count, bad = _pack(
         boxes.ravel(), boxes.shape[1], flat, float(threshold), sharing, rows, mask, keys
     )

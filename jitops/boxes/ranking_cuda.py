@@ -18,7 +18,7 @@ from jitops._core.kinds import Array, array_module
 from jitops._core.layout import empty
 from jitops._core.scalar import popcount
 from jitops._core.warp import thread_count, thread_index
-from jitops.boxes.arithmetic import u64
+from jitops.boxes.arithmetic import i64, u64
 from jitops.boxes.criterion import holds_nan, precedes
 
 TILE = 1024
@@ -41,21 +41,21 @@ def _compact(
 ) -> None:
     """List the candidates in no particular order. A NaN `threshold` admits everything."""
     lists, size = scores.shape
-    lane = np.int64(cuda.laneid)
+    lane = i64(cuda.laneid)
     for image in range(cuda.blockIdx.y, lists, cuda.gridDim.y):
         for start in range(thread_index() - lane, size, thread_count()):
             index, chosen = start + lane, False
             if index < size:
                 score = scores[u64(image), u64(index)]
                 if score > threshold or threshold != threshold:
-                    row = np.int64(u64(image * size + index) // u64(sharing))
+                    row = i64(u64(image * size + index) // u64(sharing))
                     if score != score or holds_nan(boxes, row, width):
                         cuda.atomic.max(state, (image, FIRST_NAN), size - index)
                     else:
                         chosen = True
             votes = np.uint32(cuda.ballot_sync(FULL_MASK, chosen))
             if votes:
-                base = np.int64(0)
+                base = i64(0)
                 if lane == 0:
                     base = cuda.atomic.add(state, (image, CANDIDATES), popcount(votes))
                 base = cuda.shfl_sync(FULL_MASK, base, 0)
@@ -69,7 +69,7 @@ def _sort_tiles(tile: int, score_type: Any, index_type: Any) -> CudaKernel:
     def sort_tiles(scores: Any, state: Any, order: Any) -> None:
         """Sort each tile of ``order[0]`` into ``order[1]``. Several blocks share a tile."""
         values, indices = cuda.shared.array(tile, score_type), cuda.shared.array(tile, index_type)
-        thread, threads = np.int64(cuda.threadIdx.x), np.int64(cuda.blockDim.x)
+        thread, threads = i64(cuda.threadIdx.x), i64(cuda.blockDim.x)
         for image in range(cuda.blockIdx.y, len(scores), cuda.gridDim.y):
             count = state[image, CANDIDATES]
             for start in range(thread_index() - thread, count, thread_count()):
@@ -83,7 +83,7 @@ def _sort_tiles(tile: int, score_type: Any, index_type: Any) -> CudaKernel:
                 if mine < length:
                     score, index, place = values[mine], indices[mine], first
                     for k in range(length):
-                        place += np.int64(precedes(values[u64(k)], indices[u64(k)], score, index))
+                        place += i64(precedes(values[u64(k)], indices[u64(k)], score, index))
                     order[1, image, place] = index
                 cuda.syncthreads()
 

@@ -16,10 +16,10 @@ from jitops._core.scalar import exp, lowest_bit
 from jitops._core.warp import warp_reducer
 from jitops.boxes import ranking_cpu
 from jitops.boxes.arguments import candidates, nan_error
-from jitops.boxes.arithmetic import greater, lesser, like, u64
+from jitops.boxes.arithmetic import greater, i64, lesser, like, u64
 from jitops.boxes.best_cuda import block_best, warp_best
 from jitops.boxes.criterion import Criterion, core_rule, cores_meet, overlap_rule, precedes
-from jitops.boxes.tree import NO_GROUPS, allocate, build_rule, is_live, remove, same_group, search
+from jitops.boxes.tree import NO_GROUPS, build_rule, is_live, lay_out, remove, same_group, search
 
 THREADS = 512
 _warp_min, _warp_max = warp_reducer(lesser), warp_reducer(greater)
@@ -56,13 +56,11 @@ def _soften_cpu(metric: str) -> Kernel:
     build, overlap = build_rule(False), overlap_rule(metric)
 
     @kernel
-    def soften(
-        boxes: Any, groups: Any, test: Any, decay: Any, ranking: Any, tree: Any, kept: Any
-    ) -> int:
+    def soften(test: Any, decay: Any, ranking: Any, tree: Any, kept: Any) -> int:
         """A score only falls, so the heap may hold a stale one until that comes to the top."""
         (bound, offset, inset), (sigma, floor) = test, decay
-        (scores, names, keys, heap), (rows, bounds, links, first) = ranking, tree
-        live, slots, queue = build(boxes, groups, offset, inset, rows, bounds, links, first)
+        (scores, names, keys, heap), (boxes, groups, rows, bounds, _, first) = ranking, tree
+        live, slots, queue = build(tree, offset, inset)
         size, count = len(heap), 0
         while size and count < len(kept):
             row = heap[0]
@@ -79,9 +77,10 @@ def _soften_cpu(metric: str) -> Kernel:
             remove(live, slots[row])
             start, end = search(bounds, live, first, slots[row], queue)
             for k in range(start, end):
-                other = rows[u64(queue[u64(k)] - first)]
-                value = overlap(boxes, row, other, offset)
-                if value > bound and same_group(groups, row, other):
+                mine, near = slots[row] - first, queue[u64(k)] - first
+                value = overlap(boxes, mine, near, offset)
+                if value > bound and same_group(groups, mine, near):
+                    other = rows[u64(near)]
                     scores[u64(other)] = _decayed(scores[u64(other)], value, sigma)
                     if not scores[u64(other)] > floor:
                         remove(live, queue[u64(k)])
@@ -108,7 +107,7 @@ def soften(
     if len(kept):
         boxes, groups = boxes.take(order, 0), NO_GROUPS if groups is None else groups[order]
         ranking = scores, order, scores.copy(), np.arange(len(order))  # sorted, so a heap already
-        args = boxes.ravel(), groups, test[1:], (sigma, floor), ranking, allocate(boxes, groups)
+        args = test[1:], (sigma, floor), ranking, lay_out(boxes, groups)
         kept = kept[: _soften_cpu(test.metric)(*args, kept)]
     return order[kept], scores[kept]
 
@@ -139,11 +138,11 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
         """
         values, indices = cuda.shared.array(WARP, score_type), cuda.shared.array(WARP, np.int64)
         bound, offset, inset = test
-        lane, zero, taken = np.int64(cuda.laneid), like(floor, 0), np.int64(-1)
+        lane, zero, taken = i64(cuda.laneid), like(floor, 0), i64(-1)
         for step in range(len(kept)):
             reach = core(boxes, max(taken, 0), offset, inset)
-            best, best_row = zero, np.int64(-1)
-            for base in range(np.int64(cuda.threadIdx.x // WARP), len(leads), threads):
+            best, best_row = zero, i64(-1)
+            for base in range(i64(cuda.threadIdx.x // WARP), len(leads), threads):
                 own = base + lane * warps  # neighbouring tiles go to different warps
                 stale = own < len(leads) and (
                     step == 0

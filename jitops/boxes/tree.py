@@ -22,7 +22,7 @@ import numpy as np
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
 from jitops._core.scalar import lowest_bit
-from jitops.boxes.arithmetic import greater, lesser, like, u64
+from jitops.boxes.arithmetic import greater, i64, lesser, like, u64
 from jitops.boxes.criterion import core_rule
 from jitops.boxes.lanes import LANES, at_most, least
 
@@ -39,7 +39,7 @@ def _bucket(groups: Any, row: int) -> int:
     """A small hash of the group, exact as a float32. Groups that collide only cost time."""
     if len(groups) == 0:
         return 0
-    return np.int64(u64(groups[u64(row)]) * u64(0x9E3779B97F4A7C15) >> u64(64 - _GROUP_BITS))
+    return i64(u64(groups[u64(row)]) * u64(0x9E3779B97F4A7C15) >> u64(64 - _GROUP_BITS))
 
 
 @kernel
@@ -103,8 +103,8 @@ def _curve_kernel(rotated: bool) -> Kernel:
             x, y, size = place(boxes, row)
             column = np.int32(lesser(greater((x - left) * scale, zero), last))
             line = np.int32(lesser(greater((y - top) * scale, zero), last))
-            kind = np.int64(size > large) + np.int64(size > larger) + np.int64(size > largest)
-            cell = np.int64(_spread(column)) << 1 | np.int64(_spread(line))
+            kind = i64(size > large) + i64(size > larger) + i64(size > largest)
+            cell = i64(_spread(column)) << 1 | i64(_spread(line))
             keys[u64(row)] = (kind << 2 * axis_bits | cell) << bits | row
         for row in range(len(groups)):
             keys[u64(row)] |= _bucket(groups, row) << bits + 2 * axis_bits + _SIZE_BITS
@@ -112,19 +112,26 @@ def _curve_kernel(rotated: bool) -> Kernel:
     return curve_keys
 
 
-def allocate(boxes: Array, groups: Array) -> tuple[Array, Array, Array, int]:
-    """The arguments of `build_rule`'s rule: keys, room for bounds and links, and the first slot."""
+def lay_out(boxes: Array, groups: Array) -> tuple[Array, Array, Array, Array, Array, int]:
+    """The parts of a tree, for `build_rule`'s rule to fill.
+
+    They are the flat boxes, their groups and their original rows, all in the order of the slots
+    so that neighbours share cache lines; room for the bounds and the links; and the first slot.
+    """
     n, first = len(boxes), 1
     while (LANES - 1) * first + 1 < n:
         first = LANES * first + 1
     nodes = (first + n + LANES - 2) // LANES
     if n <= UNSORTED_UP_TO:
-        keys = np.arange(n)
+        rows = np.arange(n)
     else:
-        keys, sample = np.empty(n, np.int64), np.zeros((3, _SAMPLES), boxes.dtype)
-        _curve_kernel(boxes.shape[1] == 5)(boxes.ravel(), groups, n.bit_length(), sample, keys)
-        keys.sort()
-    return keys, np.empty(nodes * _NODE, boxes.dtype), np.empty(2 * (nodes + n), np.int64), first
+        rows, sample = np.empty(n, np.int64), np.zeros((3, _SAMPLES), boxes.dtype)
+        _curve_kernel(boxes.shape[1] == 5)(boxes.ravel(), groups, n.bit_length(), sample, rows)
+        rows.sort()
+        rows &= (1 << n.bit_length()) - 1
+        boxes, groups = boxes.take(rows, 0), groups[rows] if len(groups) else groups
+    bounds, links = np.empty(nodes * _NODE, boxes.dtype), np.empty(2 * (nodes + n), np.int64)
+    return boxes.ravel(), groups, rows, bounds, links, first
 
 
 @rule
@@ -135,33 +142,22 @@ def _field(child: int) -> int:
 
 @functools.cache
 def build_rule(rotated: bool) -> Callable[..., Any]:
-    """A rule that fills the tree, and turns the keys into the row in each slot.
+    """A rule that fills the tree.
 
     It returns three parts of `links`: each node's bits, each row's slot, and a queue for `search`.
     """
     core = core_rule(rotated)
 
     @rule
-    def build(
-        boxes: Any,
-        groups: Any,
-        offset: Any,
-        inset: Any,
-        rows: Any,
-        bounds: Any,
-        links: Any,
-        first: int,
-    ) -> Any:
+    def build(tree: Any, offset: Any, inset: Any) -> Any:
+        boxes, groups, rows, bounds, links, first = tree
         n, nodes = len(rows), len(bounds) // _NODE
         live, slots, queue = links[:nodes], links[nodes : nodes + n], links[nodes + n :]
-        mask = 1
-        while mask < n:
-            mask = 2 * mask + 1
         for position in range(n):
-            row = rows[u64(position)] & mask
-            rows[u64(position)], slots[u64(row)] = row, first + position
-            x1, y1, x2, y2 = core(boxes, row, offset, inset)
-            z, at = like(inset, _bucket(groups, row)), _field(first + position)
+            slots[u64(rows[u64(position)])] = first + position
+        for position in range(n):
+            x1, y1, x2, y2 = core(boxes, position, offset, inset)
+            z, at = like(inset, _bucket(groups, position)), _field(first + position)
             bounds[u64(at)], bounds[u64(at + 3 * LANES)] = x1, -x2
             bounds[u64(at + LANES)], bounds[u64(at + 4 * LANES)] = y1, -y2
             bounds[u64(at + 2 * LANES)], bounds[u64(at + 5 * LANES)] = z, -z

@@ -11,26 +11,28 @@ import numpy as np
 from jitops import boxes as ops
 from jitops.boxes.nms_cpu import FEW
 from jitops.boxes.ranking_cuda import TILE
-from jitops.boxes.tree import NO_GROUPS, UNSORTED_UP_TO, share_out
+from jitops.boxes.tree import NO_GROUPS, UNSORTED_UP_TO, lay_out, share_out
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
-    # Enough separate boxes for a sorted tree on the CPU, and for a merge on CUDA.
-    n = max(UNSORTED_UP_TO, TILE) + 1
-    ones, steps = put(np.ones(n, dtype)), np.arange(n, dtype=dtype)[:, None]
-    many, turned = put(steps + np.array([0, 0, 1, 1], dtype)), put(np.ones((n, 5), dtype))
-    ops.nms(many, ones, 0.5, max_output=2 * FEW)
-    ops.rotated_nms(turned, ones, 0.5)
+    # Enough boxes for a merge on CUDA, and enough kept ones for the tree on the CPU.
+    steps = np.arange(TILE + 1, dtype=dtype)
+    many, ranks = put(steps[:, None] + np.array([0, 0, 1, 1], dtype)), put(-steps)
+    ops.nms(many, ranks, 0.5, score_threshold=-FEW - 1)
+    # What the CPU runs only for larger inputs.
     share_out(NO_GROUPS, 1, np.empty(0, np.uint16))
+    for width in (4, 5):
+        lay_out(np.ones((UNSORTED_UP_TO + 1, width), dtype), NO_GROUPS)
 
-    few, scores = many[:2], ones[:2]
+    few, scores, turned = many[:2], put(np.ones(2, dtype)), put(np.ones((2, 5), dtype))
+    ops.rotated_nms(turned, scores, 0.5)
     ops.multiclass_nms(few[None], scores[None, :, None], 0.5, score_threshold=0.5, max_output=1)
     ops.soft_nms(few, scores)
     ops.fuse_boxes([few], [scores], [scores])
     for aligned in (False, True):
         ops.box_iou(few, few, aligned=aligned)
         ops.box_intersection(few, few, aligned=aligned)
-        ops.rotated_box_iou(turned[:2], turned[:2], aligned=aligned)
+        ops.rotated_box_iou(turned, turned, aligned=aligned)
     ops.box_area(few)
     ops.clip_boxes(few, 1, 1)
     ops.decode_boxes(few, ops.encode_boxes(few, few))

@@ -145,7 +145,7 @@ def box_convert(boxes: Array, in_fmt: str, out_fmt: str) -> Array:
     boxes = as_boxes("boxes", boxes, width=_WIDTHS[one_of("in_fmt", in_fmt, _WIDTHS)])
     if (in_fmt in _UPRIGHT) != (one_of("out_fmt", out_fmt, _WIDTHS) in _UPRIGHT):
         raise NotImplementedError(
-            f"in_fmt and out_fmt must both be upright or both rotated, got {in_fmt!r} and {out_fmt!r}"
+            f"in_fmt and out_fmt must both be upright or both rotated, got {in_fmt} and {out_fmt}"
         )
     if in_fmt == out_fmt:
         return boxes.copy()
@@ -257,7 +257,7 @@ def complete_box_iou_loss(
 
 @op(masks=Role.CONSTANT | Role.KEEP_HALF, narrow=None)
 def masks_to_boxes(masks: Array) -> Array:
-    """The first and last pixel of each of (N, H, W) masks as float32 xyxy; zeros for an empty one."""
+    """The first and last pixel of each of (N, H, W) masks, as float32 xyxy; zeros if empty."""
     if masks.ndim != 3:
         raise ValueError(f"masks must have shape (N, H, W), got shape {masks.shape}")
     boxes = array_module(masks).zeros((len(masks), 4), np.float32)

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import jitops as jo
 from benchmarks.boxes import SCENES
 from jitops.boxes import nms_cpu, tree
+from jitops.boxes.warmup import warm_up
 from tests.boxes import reference
 from tests.boxes.reference import REAL_SETS, detections, published, rotated_scene, scene
 from tests.compat.torchvision_calls import THRESHOLDS
@@ -28,7 +29,7 @@ def check(device, boxes, scores, threshold, groups=None, **options):
 
 
 def size_for(device):
-    """Past every threshold: tiles, merges and chunks in the simulator, the sorted tree elsewhere."""
+    """Past every threshold: the simulator's tiles, merges and chunks, or the real ones."""
     return 140 if device.simulated else 1500
 
 
@@ -289,3 +290,18 @@ def test_bad_input(change, error, message):
     good = {"boxes": np.ones((2, 4)), "scores": np.ones(2), "groups": [0, 0], "iou_threshold": 0.5}
     with pytest.raises(error, match=message):
         jo.batched_nms(**{**good, **change})
+
+
+@pytest.mark.slow
+def test_warming_up_reaches_the_kernels_of_large_inputs(rng):
+    warm_up(lambda x: x, f32)
+    kernels = (
+        nms_cpu._sweep("iou"),
+        nms_cpu._greedy("iou"),
+        tree._curve_kernel(False),
+        tree.share_out,
+    )
+    before = [len(kernel.dispatcher.signatures) for kernel in kernels]
+    with threads(2):
+        jo.batched_nms(*scene(rng, 9000, dtype=f32), np.arange(9000) % 7, 0.5)
+    assert all(before) and before == [len(kernel.dispatcher.signatures) for kernel in kernels]

@@ -90,7 +90,7 @@ def test_large_batches_on_several_threads(rng):
 
 
 def test_cuda_does_not_fuse_what_decides_an_index(cuda, rng):
-    boxes, scores = scene(rng, 9, dtype=f32)
+    boxes = scene(rng, 9, dtype=f32)[0]
     assert_array_equal(cuda.call(jo.box_iou, boxes, boxes), reference.overlap(boxes, boxes))
     if cuda.simulated and gpu.compiled:
         assert not re.search(r"fma\.|\.approx|\.ftz|\.f64", gpu.ptx_of("box_pairs"))

@@ -1,6 +1,6 @@
 """The calls whose results are in tests/data/torchvision.npz.
 
-To record them again, run ``python -m tests.compat.torchvision_calls`` where torchvision is installed.
+With torchvision installed, ``python -m tests.compat.torchvision_calls`` records them again.
 """
 
 import itertools
