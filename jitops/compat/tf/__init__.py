@@ -3,7 +3,7 @@
 Arguments called `name`, `scope`, `use_locking` or `loss_collection` are accepted and ignored.
 """
 
-from jitops.compat.tf import compat, keras, math, nn
+from jitops.compat.tf import compat, image, keras, math, nn
 from jitops.compat.tf._indexing import (
     gather_nd,
     scatter_nd,
@@ -17,6 +17,7 @@ from jitops.compat.tf._indexing import (
 __all__ = [
     "compat",
     "gather_nd",
+    "image",
     "keras",
     "math",
     "nn",
