@@ -18,8 +18,16 @@ from jitops.regions.links import Plan
 from jitops.regions.numbering import dtype_for
 from jitops.regions.pack import in_strips, pack_strips
 from jitops.regions.reorder import reorder
-from jitops.regions.vectors import RUNS_AHEAD, differ, paint_eight
+from jitops.regions.vectors import (
+    RUNS_AHEAD,
+    copy_within,
+    differ,
+    differ_from,
+    differ_from_ramp,
+    paint_eight,
+)
 from jitops.regions.words import (
+    ALL,
     DISTANCE,
     FOREGROUND,
     I64,
@@ -38,6 +46,7 @@ from jitops.regions.words import (
 )
 
 NARROW_LIMIT = 2**32 - 16  # runs and positions below it are kept in 32 bits
+_CHUNK = 256  # words that all links visit in turn, while their runs are in the cache
 _OVERREAD = 9  # entries after the last run that `paint_eight` may load
 
 
@@ -73,15 +82,15 @@ def _equal(values: Any, here: int, there: int) -> Any:
 
 @rule
 def _join_word(
-    planes: Any, parent: Any, links: Any, link: int, word: int, fresh: bool, values: Any
+    planes: Any, parent: Any, links: Any, link: Any, word: int, fresh: bool, values: Any
 ) -> None:
     """Follow one link from one word. If `fresh`, no run that starts there has been joined yet."""
-    distance = links[link, DISTANCE]
-    facing, left, right = contacts(planes, word, distance, links[link, WIDE])
+    number, distance, wide = link
+    facing, left, right = contacts(planes, word, distance, wide)
     todo = facing | left | right
     if not todo:
         return
-    todo &= inside(links, link, word)
+    todo &= inside(links, number, word)
     here, there = 64 * word, 64 * word - distance
     ours, our_base = planes[U(word + 1), STARTS], planes[U(word + 1), SPARE]
     theirs, their_base = window(planes, STARTS, there), _runs_before(planes, there)
@@ -127,18 +136,46 @@ def _join(
 
     Links that may reach an earlier strip's runs are left for a second call, the `seam`.
     """
-    if not seam:
-        for run in range(first + 1, last + 1):
-            parent[U(run)] = run
-        for word in range(lo, hi if first else lo):
-            planes[U(word + 1), SPARE] += U(first)
+    for word in range(lo, hi if first and not seam else lo):
+        planes[U(word + 1), SPARE] += U(first)
     own = (64 * lo + row - 1) // row * row  # the first row that begins in the strip
-    for link in range(len(links)):
-        distance = links[link, DISTANCE]
-        reaching = max(lo, distance >> 6)
-        within = (own + distance + 63) >> 6 if lo else reaching
-        for word in range(reaching if seam else within, min(within, hi) if seam else hi):
-            _join_word(planes, parent, links, link, word, link == 0 and not seam, values)
+    for start in range(lo, hi, _CHUNK):
+        stop = min(start + _CHUNK, hi)
+        if not seam:
+            end = I64(planes[stop + 1, SPARE]) if stop < hi else last
+            for run in range(I64(planes[start + 1, SPARE]) + 1, end + 1):
+                parent[U(run)] = run
+        for number in range(len(links)):
+            link = (number, links[number, DISTANCE], links[number, WIDE])
+            reaching = link[1] >> 6
+            within = (own + link[1] + 63) >> 6 if lo else reaching
+            for word in range(
+                max(start, reaching if seam else within), min(stop, within) if seam else stop
+            ):
+                _join_word(planes, parent, links, link, word, number == 0 and not seam, values)
+
+
+@rule
+def _number_runs(parent: Any, lo: int, hi: int, count: int) -> int:
+    """Label runs `lo` to `hi`, which follow `count` roots; return the new count."""
+    if hi - lo == 64 and differ_from_ramp(parent, lo, lo) == ALL:  # no roots
+        first = parent[lo]
+        if not differ_from(parent, lo, first):  # one large region
+            label = parent[first]
+            for k in range(64):
+                parent[U(lo + k)] = label
+        elif I64(first) + 64 <= lo and not differ_from_ramp(parent, lo, first):  # upright stripes
+            copy_within(parent, lo, I64(first))
+        else:
+            for k in range(64):
+                parent[U(lo + k)] = parent[parent[U(lo + k)]]
+        return count
+    for run in range(lo, hi):
+        above = parent[U(run)]
+        count += I64(above) == run
+        parent[U(run)] = count  # read back at once if the run is a root
+        parent[U(run)] = parent[above]
+    return count
 
 
 @rule(inline=False)
@@ -149,12 +186,9 @@ def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any) -> int:
         end = runs
         if image + 1 < counts.size:
             end = I64(_runs_before(planes, (image + 1) * (size // counts.size)))
-        count = 0
-        for run in range(done + 1, end + 1):
-            above = parent[U(run)]
-            count += I64(above) == run
-            parent[U(run)] = count  # read back at once if the run is a root
-            parent[U(run)] = parent[above]
+        count = I64(0)
+        for run in range(done + 1, end + 1, 64):
+            count = _number_runs(parent, run, min(run + 64, end + 1), count)
         counts[image], highest, done = count, max(highest, count), end
     return highest
 

@@ -173,9 +173,10 @@ def label(
     else:
         raise ValueError("structure and connectivity must not both be given, got both")
     wraps = (False,) * ndim if wrap is False else _wrap_of(wrap, ndim)
-    by_value = as_bool("by_value", by_value) and image.dtype.kind != "b"
     if type(background) is not int:
         background = as_background("background", background)
+    # The foreground of a mask has one value, unless nothing is background.
+    by_value = as_bool("by_value", by_value) and not (image.dtype == "?" and background in (0, 1))
     wanted = None if dtype is None and out is None else _dtype_of(dtype, out, image.shape)
 
     stack, target, batch = image, out, image.ndim - ndim

@@ -65,6 +65,29 @@ def differ(typing: Any, array: Any, at: Any, other: Any) -> Any:
 
 
 @intrinsic
+def differ_from_ramp(typing: Any, array: Any, at: Any, first: Any) -> Any:
+    """The bits ``array[at + k] != first + k``, for integers."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        elements = _load(context, builder, array, args[0], args[1], 64)
+        ramp = builder.add(_splat(builder, args[2], 64), elements.type(list(range(64))))
+        return _unequal(builder, elements, ramp)
+
+    return types.uint64(array, types.int64, array.dtype), build
+
+
+@intrinsic
+def copy_within(typing: Any, array: Any, to: Any, start: Any) -> Any:
+    """``array[to : to + 64] = array[start : start + 64]``."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        elements = _load(context, builder, array, args[0], args[2], 64)
+        builder.store(elements, _address(context, builder, array, args[0], args[1], 64), align=1)
+
+    return types.void(array, types.int64, types.int64), build
+
+
+@intrinsic
 def paint_eight(
     typing: Any, out: Any, at: Any, table: Any, run: Any, ahead: Any, start: Any, bits: Any
 ) -> Any:

@@ -57,7 +57,16 @@ def test_strips_do_not_change_the_result(strips, rng, monkeypatch):
 def patterns(n):
     y, x = np.indices((n, n + 3))
     rings = np.maximum(abs(y - n // 2), abs(x - n // 2)) % 2 == 0
-    yield from ((x + y) % 2 == 0, (x % 2 == 0) | (y == n - 1), rings, x == y, x >= 0, x < 0)
+    yield from (
+        (x + y) % 2 == 0,
+        (x % 2 == 0) | (y == n - 1),
+        rings,
+        x % 2 == 0,
+        (x % 2 == 0) | (y == 0),
+        x == y,
+        x >= 0,
+        x < 0,
+    )
     yield reference.serpentine(n + 3, n).T.copy()
 
 
@@ -165,6 +174,8 @@ def test_a_batch_does_not_wait(cuda):
         ([255, 0, 255, 3, 4], "u1", {"background": -1}, [1, 1, 1, 1, 1]),
         ([1, 0, 1, 3, 4], "u1", {"background": 0.5}, [1, 1, 1, 1, 1]),
         ([1, 0, 0, 1, 0], "?", {"background": True}, [0, 1, 1, 0, 2]),
+        ([1, 0, 0, 1, 0], "?", {"background": None, "by_value": True}, [1, 2, 2, 3, 4]),
+        ([1, 0, 0, 1, 0], "?", {"background": 2, "by_value": True}, [1, 2, 2, 3, 4]),
         ([2**63, 2**63 + 1, 7, 7, 0], "u8", {"background": 2**63, "by_value": 1}, [0, 1, 2, 2, 3]),
     ],
 )
@@ -279,5 +290,5 @@ def test_past_32_bit_offsets(device):
     assert labels.dtype == np.int32
     table = device.get(jo.region_stats(labels))
     assert table["area"].tolist() == [1, 1] and table["bbox-0"].tolist() == [0, 2048]
-    image[:, -1, -1] = image[-1, 5, :] = True
+    image[:, -1, -1] = image[-1, 0, :] = True
     assert jo.label(image, connectivity=26, wrap=(False, True, True), out=labels)[1] == 1
