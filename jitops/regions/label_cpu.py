@@ -13,7 +13,6 @@ import numpy as np
 
 from jitops._core.compile import kernel, rule
 from jitops._core.scalar import lowest_bit, popcount
-from jitops._core.threads import run_ranges
 from jitops.regions.links import Plan
 from jitops.regions.numbering import dtype_for
 from jitops.regions.pack import in_strips, pack_strips
@@ -194,7 +193,7 @@ def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any) -> int:
 
 
 @rule(inline=False)
-def _paint(lo: int, hi: int, planes: Any, table: Any, out: Any) -> None:
+def _paint(lo: int, hi: int, first: int, last: int, planes: Any, table: Any, out: Any) -> None:
     for word in range(lo, hi):
         row, at = U(word + 1), 64 * word
         found, starts = planes[row, FOREGROUND], planes[row, STARTS]
@@ -210,7 +209,7 @@ def _paint(lo: int, hi: int, planes: Any, table: Any, out: Any) -> None:
             run += popcount(byte)
 
 
-_join_strip, _number_all, _paint_words = kernel(_join), kernel(_number), kernel(_paint)
+_join_strip, _number_all, _paint_strip = kernel(_join), kernel(_number), kernel(_paint)
 
 
 @kernel
@@ -222,7 +221,7 @@ def _label_alone(
     words, runs = len(planes) - 1, parent.size - _OVERREAD
     _join(zero, words, zero, runs, words < 0, planes, parent, row, links, values)
     _number(planes, parent, runs, out.size, counts)
-    _paint(zero, words, planes, parent, out)
+    _paint(zero, words, zero, runs, planes, parent, out)
 
 
 def _index_dtype(highest: int) -> Any:
@@ -264,5 +263,6 @@ def label_stack(
         out = np.empty(size, dtype)
     bits = UNSIGNED[dtype.itemsize]
     table = table.astype(bits, copy=False)
-    run_ranges(_paint_words, len(planes) - 1, size, planes, table, out.view(bits))
+    # The same strips again, so that each core finds its planes and runs in its own cache.
+    in_strips(_paint_strip, strips, planes, table, out.view(bits))
     return out, counts

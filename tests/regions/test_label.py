@@ -57,16 +57,9 @@ def test_strips_do_not_change_the_result(strips, rng, monkeypatch):
 def patterns(n):
     y, x = np.indices((n, n + 3))
     rings = np.maximum(abs(y - n // 2), abs(x - n // 2)) % 2 == 0
-    yield from (
-        (x + y) % 2 == 0,
-        (x % 2 == 0) | (y == n - 1),
-        rings,
-        x % 2 == 0,
-        (x % 2 == 0) | (y == 0),
-        x == y,
-        x >= 0,
-        x < 0,
-    )
+    teeth = x % 2 == 0
+    yield from (teeth, teeth | (y == 0), teeth | (y == n - 1))
+    yield from ((x + y) % 2 == 0, rings, x == y, x >= 0, x < 0)
     yield reference.serpentine(n + 3, n).T.copy()
 
 
