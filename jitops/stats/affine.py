@@ -13,9 +13,9 @@ from jitops._core.loops import map_rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats.arrange import is_recorded
-from jitops.stats.columns import map_columns, suits_columns
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
+from jitops.stats.linear_maps import linear_map, suits_linear_map
 
 
 @rule(fastmath=FUSE)
@@ -39,8 +39,8 @@ _PARAMETER_SUMS = Fold(_parameter_terms, 2, (0.0, 0.0))
 @primitive
 def rescale(x: Array, centre: Array, scale: Array, offset: Array) -> Array:
     """The result is like `x`. The rest share one shape, of as many dimensions, that broadcasts."""
-    if suits_columns(x, scale):
-        return map_columns(x, None, centre, scale, offset)
+    if suits_linear_map(x, scale):
+        return linear_map(x, None, centre, scale, offset)
     return map_rule(_rescaled, x.shape, x.dtype, x, centre, scale, offset)
 
 

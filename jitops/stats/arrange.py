@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jitops._core.kinds import Array, Traced, detach
 
 Shape: TypeAlias = tuple[int, ...]
+SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
 
 
 class Reduction(NamedTuple):

@@ -16,13 +16,12 @@ import numpy as np
 from jitops._core.compile import FUSE, rule
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops.stats.arrange import Shape, reduction
+from jitops.stats.arrange import SHORT, Shape, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
 
 f64 = np.float64
 ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data
-SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
 _ROUNDING = 2.0**-50
 _NANS = (math.nan, math.nan)
 
@@ -92,8 +91,8 @@ def _shifted(x: Any, shift: Any) -> Any:
 
 
 _AROUND_FIRST = Fold(_deviation, 2, _NANS, _finish, pinned=1)
-_AROUND_FIRST_INTEGER = _AROUND_FIRST._replace(term=_integer_deviation)
-_AROUND = _AROUND_FIRST._replace(pinned=None)
+_AROUND_FIRST_INTEGER = Fold(_integer_deviation, 2, _NANS, _finish, pinned=1)
+_AROUND = Fold(_deviation, 2, _NANS, _finish)
 _WEIGHTED = Fold(_weighted_deviation, 3, (*_NANS, 0.0), _weighted_finish)
 SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0))
 
@@ -122,10 +121,12 @@ def short_tail(shape: Shape, axes: Shape) -> Shape:
 
 def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple[Array, ...]:
     """The mean and the variance over `axes`, which are kept with length 1."""
-    length = reduction(x.shape, axes).length
     if x.itemsize == 8 and x.dtype.kind != "f":
         return fold_over(_AROUND_FIRST_INTEGER, axes, dtype, x, x, correction)
-    if x.size > SHORT**3 and length > correction and (tail := short_tail(x.shape, axes)):
+    if x.size <= ONE_PASS[8]:
+        return fold_over(_AROUND_FIRST, axes, dtype, x, x, correction)
+    length = reduction(x.shape, axes).length
+    if length > correction and (tail := short_tail(x.shape, axes)):
         return _moments_by_tail(x, axes, tail, length / (length - correction), dtype)
     mean, var = fold_over(_AROUND_FIRST, axes, dtype, x, x, correction)
     if length > ONE_PASS[4 if x.dtype == np.float32 else 8]:

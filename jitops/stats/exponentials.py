@@ -47,6 +47,8 @@ _TOP = Fold(_itself, 1, (-math.inf,), largest=True)
 _LOGSUMEXP = _exponential_sum(lambda sums, count, x, top: (top + log(sums[0]),), -math.inf)
 _INVERSE = _exponential_sum(lambda sums, count, x, top: (rows.inverse(sums[0]),), 0.0)
 _LOG_TOTAL = _exponential_sum(lambda sums, count, x, top: (rows.log_total(sums[0]),), 0.0)
+_SOFTMAX_TOTAL = Fold(rows.softmax_term, 1, (0.0,))
+_LOG_SOFTMAX_TOTAL = Fold(rows.log_softmax_term, 1, (0.0,))
 
 
 def _by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Array:
@@ -74,11 +76,11 @@ def _scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
     return map_rule(rows.probability, x.shape, x.dtype, x, top, factor, cost=_EXP_COST)
 
 
-def _fused_gradient(term: Any, gradient: Any, y: Array, g: Array, axes: Shape) -> Array:
-    if (out := _by_rows(rows.gradient_row(term, gradient), y, g, axes, y.shape)) is not None:
+def _fused_gradient(total: Fold, gradient: Any, y: Array, g: Array, axes: Shape) -> Array:
+    if (out := _by_rows(rows.gradient_row(total.term, gradient), y, g, axes, y.shape)) is not None:
         return out
-    (total,) = fold_over(Fold(term, 1, (0.0,)), axes, y.dtype, y, g)
-    return map_rule(gradient, y.shape, y.dtype, y, g, total, cost=_EXP_COST)
+    (sums,) = fold_over(total, axes, y.dtype, y, g)
+    return map_rule(gradient, y.shape, y.dtype, y, g, sums, cost=_EXP_COST)
 
 
 @primitive
@@ -88,7 +90,7 @@ def _softmax(x: Array, *, axes: Shape) -> Array:
 
 def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
     if not is_recorded(g, y):
-        return _fused_gradient(rows.softmax_term, rows.softmax_gradient, y, g, axes)
+        return _fused_gradient(_SOFTMAX_TOTAL, rows.softmax_gradient, y, g, axes)
     weighted = np.where(y == 0, 0, g) * y
     return weighted - y * weighted.sum(axes, keepdims=True)
 
@@ -103,7 +105,7 @@ def _log_softmax(x: Array, *, axes: Shape) -> Array:
 
 def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
     if not is_recorded(g, y):
-        return _fused_gradient(rows.log_softmax_term, rows.log_softmax_gradient, y, g, axes)
+        return _fused_gradient(_LOG_SOFTMAX_TOTAL, rows.log_softmax_gradient, y, g, axes)
     return g - np.exp(y) * g.sum(axes, keepdims=True)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from jitops.stats.vectors import larger, plus
 TILE = STACK_ITEMS // 4  # columns in one task; their totals stay in the first-level cache
 
 
-class Fold(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Fold:
     """A reduction: `width` float64 totals, at most 4, of ``term(*operands)`` over each group.
 
     ``finish(totals, count, *operands)``, given the operands of the group's first element, turns
@@ -45,7 +47,7 @@ class Moves(NamedTuple):
 
 
 @rule
-def _offset(position: int, sizes: Any, steps: Any, operand: int) -> int:
+def _offset(position: Any, sizes: Any, steps: Any, operand: int) -> int:
     """Where an operand keeps the element at a flat `position` among the axes of `sizes`."""
     axis, offset = len(sizes) - 1, 0
     while position >= sizes[axis]:  # most positions need no division
@@ -55,7 +57,7 @@ def _offset(position: int, sizes: Any, steps: Any, operand: int) -> int:
     return offset + position * steps[operand * len(sizes) + axis]
 
 
-# A line with $k is repeated for each array operand, with $w for each total, with $r for each result.
+# A line with $k is repeated for each array operand, with $w for each total, with $r each result.
 _SIGNATURE = "merging, split, kept, kept_steps, reduced, reduced_steps, partial, {outs}, {names}"
 
 # For groups whose last axis is the array's, so that neighbours in memory are summed.

@@ -33,6 +33,9 @@ class _Plan(NamedTuple):
     groups: int
     length: int
     beside: int  # how many groups lie side by side in memory
+    kept: Shape
+    loop: Any  # for the CPU
+    whole: tuple[Any, ...]  # its first arguments for doing all the work in one call
 
 
 def _table(axes: list[tuple[int, Shape]], operands: int) -> tuple[Shape, Shape]:
@@ -74,7 +77,13 @@ def _plan(fold: Fold, axes: Shape, shapes: tuple[Shape | None, ...]) -> _Plan:
         for k, own in enumerate(shapes)
     )
     tables = kept, kept_steps, reduced, reduced_steps
-    return _Plan(fold, pattern, tables, math.prod(kept), math.prod(reduced), beside)
+    groups, length = math.prod(kept), math.prod(reduced)
+    loop = loop_for(COLUMNS if beside > 1 else ROWS, fold, pattern)
+    tasks = groups // beside * -(-beside // TILE)
+    whole = 0, tasks, False, (groups, length, 1, length), *tables, _NO_PARTIALS
+    return _Plan(
+        fold, pattern, tables, groups, length, beside, reduction(shape, axes).kept, loop, whole
+    )
 
 
 def _split(plan: _Plan, parts: int) -> tuple[int, int, int, int]:
@@ -85,12 +94,7 @@ def _split(plan: _Plan, parts: int) -> tuple[int, int, int, int]:
 
 @Variants
 def _run(x: Array, plan: _Plan, arrays: list[Array]) -> None:
-    loop = loop_for(COLUMNS if plan.beside > 1 else ROWS, plan.fold, plan.pattern)
-    tasks = plan.groups // plan.beside * -(-plan.beside // TILE)
-    if x.size <= PART:
-        split = plan.groups, plan.length, 1, plan.length
-        loop(0, tasks, False, split, *plan.tables, _NO_PARTIALS, *arrays)
-        return
+    loop, tasks = plan.loop, plan.whole[1]
     shortest = max(PART_ROWS, PART // min(plan.beside, TILE))
     split = _split(plan, min(plan.length // shortest, -(-_ENOUGH_TASKS // tasks)))
     parts = split[2]
@@ -121,20 +125,28 @@ def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tu
 
     `others` are numbers, or arrays with as many dimensions as `x` that broadcast to it.
     """
-    xp, kept = array_module(x), reduction(x.shape, axes).kept
+    xp, shape = array_module(x), x.shape
     if not x.size:
-        return tuple(xp.full(kept, value, dtype) for value in fold.empty)
-    results = tuple([xp.empty(kept, dtype) for _ in fold.empty])
+        return tuple(xp.full(reduction(shape, axes).kept, value, dtype) for value in fold.empty)
     flat = dense(x).ravel()
-    arrays, shapes = [*[out.ravel() for out in results], flat], [x.shape]
+    operands, shapes = [flat], [shape]
     for other in others:
-        if other is x or not isinstance(other, xp.ndarray):
-            arrays.append(flat if other is x else other)
-            shapes.append(x.shape if other is x else None)
-            continue
-        if 0 in other.strides:  # a broadcast view: read its memory, not its expansion
-            other = other[tuple(slice(None if stride else 1) for stride in other.strides)]
-        arrays.append(dense(other).ravel())
-        shapes.append(other.shape)
-    _run(x, _plan(fold, axes, tuple(shapes)), arrays)
-    return results
+        own = None
+        if other is x:
+            other, own = flat, shape
+        elif isinstance(other, xp.ndarray):
+            if 0 in other.strides:  # a broadcast view: read its memory, not its expansion
+                other = other[tuple(slice(None if stride else 1) for stride in other.strides)]
+            other, own = dense(other).ravel(), other.shape
+        operands.append(other)
+        shapes.append(own)
+    plan = _plan(fold, axes, tuple(shapes))
+    results, outs = [], []
+    for _ in fold.empty:
+        results.append(out := xp.empty(plan.kept, dtype))
+        outs.append(out.ravel())
+    if xp is np and x.size <= PART:
+        plan.loop.dispatcher(*plan.whole, *outs, *operands)
+    else:
+        _run(x, plan, outs + operands)
+    return tuple(results)

@@ -21,11 +21,11 @@ from jitops._core.layout import dense
 from jitops._core.loops import map_rule
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
-from jitops.stats.arrange import Shape, reduction
-from jitops.stats.columns import map_columns, suits_columns
-from jitops.stats.deviations import ONE_PASS, SHIFTED_SUMS, SHORT, plain_moments, short_tail, spread
+from jitops.stats.arrange import SHORT, Shape, reduction
+from jitops.stats.deviations import ONE_PASS, SHIFTED_SUMS, plain_moments, short_tail, spread
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
+from jitops.stats.linear_maps import linear_map, suits_linear_map
 from jitops.stats.memory import lookahead
 from jitops.stats.teams import lanes_for, launch_teams, power_of_two, rows_suffice
 
@@ -44,18 +44,18 @@ class Style(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """The `geometry` of the fused kernels."""
+    """A call of the fused kernels."""
 
-    slabs: int
     rows: int
-    segments: int
-    run: int
-    period: int
+    is_dense: bool  # whether the parameters vary along a run
+    geometry: Shape  # slabs, rows, segments, run, period
+    style: tuple[float, ...]  # eps, divisor, centred, passes
+    stats: Shape
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_rows(shape: Shape, axes: Shape, parameters: Shape) -> tuple[_Rows, bool] | None:
-    """The geometry and whether the parameters are dense, if the fused kernels suit the shapes."""
+def _as_rows(shape: Shape, axes: Shape, parameters: Shape, style: Style, size: int) -> _Rows | None:
+    """How the fused kernels take an array with elements of `size` bytes, if they suit it."""
     roles = [(a in axes, parameters[a] != 1, n) for a, n in enumerate(shape) if n != 1]
     merged = [
         (role, math.prod(n for *_, n in same))
@@ -66,44 +66,45 @@ def _as_rows(shape: Shape, axes: Shape, parameters: Shape) -> tuple[_Rows, bool]
     for role in ((True, False), (True, True), (False, True), (False, False), (True, False)):
         sizes.append(merged.pop()[1] if merged and merged[-1][0] == role else 1)
     run, segments, period, outer, slabs = sizes
-    if merged:
+    if is_dense := run == 1 and slabs == 1 and segments > 1:
+        run, segments = segments, 1
+    if merged or (run < SHORT and slabs * segments > 1 and math.prod(shape) > TINY):
         return None
-    if run == 1 and slabs == 1 and segments > 1:
-        return _Rows(1, outer * period, 1, segments, period), True
-    if run < SHORT and slabs * segments > 1 and math.prod(shape) > TINY:
-        return None
-    return _Rows(slabs, outer * period, segments, run, period), False
+    again = style.centred and slabs * segments * run > ONE_PASS[size]
+    return _Rows(
+        outer * period,
+        is_dense,
+        (slabs, outer * period, segments, run, period),
+        (style.eps, style.divisor, float(style.centred), 1.0 + again),
+        (3, *reduction(shape, axes).kept),
+    )
 
 
-def _fused(x: Array, weight: Array, axes: Shape) -> tuple[_Rows, bool] | None:
-    found = _as_rows(x.shape, axes, weight.shape)
-    return found if found and rows_suffice(x, found[0].rows) else None
+def _fused(x: Array, weight: Array, axes: Shape, style: Style) -> _Rows | None:
+    call = _as_rows(x.shape, axes, weight.shape, style, x.itemsize)
+    return call if call and rows_suffice(x, call.rows) else None
 
 
-def _row_style(x: Array, rows: _Rows, style: Style) -> tuple[float, ...]:
-    again = style.centred and x.size > ONE_PASS[x.itemsize] * rows.rows
-    return style.eps, style.divisor, float(style.centred), 1.0 + again
+def _ahead(x: Array, call: _Rows) -> int:
+    return lookahead(x, call.geometry[2] * call.geometry[3])
 
 
-def _ahead(x: Array, rows: _Rows) -> int:
-    return lookahead(x, rows.segments * rows.run)
-
-
-def _lanes(rows: _Rows) -> int:
-    length = rows.slabs * rows.segments * rows.run
-    return min(lanes_for(length), max(lanes_for(rows.run), min(WARP, power_of_two(rows.run))))
+def _launch(loop: Any, call: _Rows, *arrays: Array) -> None:
+    slabs, _, segments, run, _ = call.geometry
+    widest = max(lanes_for(run), min(WARP, power_of_two(run)))  # a team does one run at a time
+    lanes = min(lanes_for(slabs * segments * run), widest)
+    launch_teams(loop, call.rows, lanes, call.geometry, call.style, *arrays)
 
 
 @Variants
-def _forward_rows(x: Array, rows: _Rows, is_dense: bool, style: Any, *arrays: Array) -> None:
-    loop = norm_rows.FORWARD[is_dense][0]
-    run_ranges(loop, rows.rows, 2 * x.size, _ahead(x, rows), tuple(rows), style, x, *arrays)
+def _forward_rows(x: Array, call: _Rows, *arrays: Array) -> None:
+    loop = norm_rows.FORWARD[call.is_dense][0]
+    run_ranges(loop, call.rows, 2 * x.size, _ahead(x, call), call.geometry, call.style, x, *arrays)
 
 
 @_forward_rows.defcuda
-def _forward_teams(x: Array, rows: _Rows, is_dense: bool, style: Any, *arrays: Array) -> None:
-    loop = norm_rows.FORWARD[is_dense][1]
-    launch_teams(loop, rows.rows, _lanes(rows), tuple(rows), style, x, *arrays)
+def _forward_teams(x: Array, call: _Rows, *arrays: Array) -> None:
+    _launch(norm_rows.FORWARD[call.is_dense][1], call, x, *arrays)
 
 
 @rule
@@ -134,19 +135,22 @@ def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> 
     The parameters share a shape, with as many dimensions as `x`.
     """
     xp, x = array_module(x), dense(x)
-    kept = (3, *reduction(x.shape, axes).kept)
     if not x.size:
-        return xp.empty(x.shape, x.dtype), xp.zeros(kept, x.dtype)
-    if found := _fused(x, weight, axes):
-        y, stats = xp.empty(x.shape, x.dtype), xp.empty(kept, x.dtype)
+        return xp.empty(x.shape, x.dtype), xp.zeros((3, *reduction(x.shape, axes).kept), x.dtype)
+    if call := _fused(x, weight, axes, style):
+        y, stats = xp.empty(x.shape, x.dtype), xp.empty(call.stats, x.dtype)
         arrays = dense(weight).ravel(), dense(bias).ravel(), y.ravel(), stats.ravel()
-        _forward_rows(x.ravel(), *found, _row_style(x, found[0], style), *arrays)
+        if xp is np and x.size <= TINY:  # where choosing threads would take longer than the work
+            loop = norm_rows.FORWARD[call.is_dense][0].dispatcher
+            loop(0, call.rows, 0, call.geometry, call.style, x.ravel(), *arrays)
+        else:
+            _forward_rows(x.ravel(), call, *arrays)
         return y, stats
     stats = _statistics(x, axes, style)
     high, low, scale = _for_map(x, axes, *stats)
-    if suits_columns(x, scale, weight):
+    if suits_linear_map(x, scale, weight):
         with np.errstate(invalid="ignore", over="ignore"):
-            return map_columns(x, None, high, scale * weight, bias - low * scale * weight), stats
+            return linear_map(x, None, high, scale * weight, bias - low * scale * weight), stats
     operands = x, high, low, scale, dense(weight), dense(bias)
     return map_rule(norm_rows.normalized, x.shape, x.dtype, *operands), stats
 
@@ -166,34 +170,30 @@ def _add_shares(sums: Array, weight: Array) -> tuple[Array, Array]:
 
 
 @Variants
-def _backward_rows(
-    x: Array, arrays: Any, rows: _Rows, is_dense: bool, style: Any, wanted: bool
-) -> Any:
+def _backward_rows(x: Array, call: _Rows, arrays: Any, wanted: bool) -> Any:
     """Fill the last of `arrays`, (g, weight, stats, dx); return the parameters' gradients."""
-    args = (_ahead(x, rows), tuple(rows), style, x.ravel(), *(each.ravel() for each in arrays))
-    if is_dense:
+    _, rows, segments, _, period = call.geometry
+    args = (_ahead(x, call), call.geometry, call.style, *(a.ravel() for a in (x, *arrays)))
+    if call.is_dense:
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
-        chunk = rows.period * min(CHUNK, max(SHORT, rows.rows // (rows.period * 32)))
-        chunks = -(-rows.rows // chunk)
+        chunk = period * min(CHUNK, max(SHORT, rows // (period * 32)))
+        chunks = -(-rows // chunk)
         sums = np.zeros(2 * chunks * arrays[1].size * wanted, x.dtype)
         run_ranges(norm_rows.dense_gradient_rows, chunks, 3 * x.size, chunk, *args, sums)
     else:
-        sums = np.empty(2 * rows.rows * rows.segments, x.dtype)
-        run_ranges(norm_rows.held_gradient_rows, rows.rows, 3 * x.size, *args, sums)
+        sums = np.empty(2 * rows * segments, x.dtype)
+        run_ranges(norm_rows.held_gradient_rows, rows, 3 * x.size, *args, sums)
     return _add_shares(sums, arrays[1]) if wanted else (None, None)
 
 
 @_backward_rows.defcuda
-def _backward_teams(
-    x: Array, arrays: Any, rows: _Rows, is_dense: bool, style: Any, wanted: bool
-) -> Any:
+def _backward_teams(x: Array, call: _Rows, arrays: Any, wanted: bool) -> Any:
     g, weight, stats, _ = arrays
-    sums = array_module(x).empty(1 if is_dense else 2 * rows.rows * rows.segments, x.dtype)
-    args = (tuple(rows), style, x.ravel(), *(each.ravel() for each in arrays), sums)
-    launch_teams(norm_rows.BACKWARD_TEAMS[is_dense], rows.rows, _lanes(rows), *args)
-    if not wanted:
-        return None, None
-    return _parameter_sums(x, g, stats, weight.shape) if is_dense else _add_shares(sums, weight)
+    sums = array_module(x).empty(1 if call.is_dense else 2 * call.rows * call.geometry[2], x.dtype)
+    _launch(norm_rows.BACKWARD_TEAMS[call.is_dense], call, *(a.ravel() for a in (x, *arrays)), sums)
+    if wanted and call.is_dense:
+        return _parameter_sums(x, g, stats, weight.shape)
+    return _add_shares(sums, weight) if wanted else (None, None)
 
 
 def backward(
@@ -203,10 +203,9 @@ def backward(
     xp, x, g, weight = array_module(x), dense(x), dense(g), dense(weight)
     if not x.size:
         return xp.empty(x.shape, x.dtype), np.zeros_like(weight), np.zeros_like(weight)
-    if found := _fused(x, weight, axes):
+    if call := _fused(x, weight, axes, style):
         dx = xp.empty(x.shape, x.dtype)
-        row_style = _row_style(x, found[0], style)
-        return dx, *_backward_rows(x, (g, weight, stats, dx), *found, row_style, wanted)
+        return dx, *_backward_rows(x, call, (g, weight, stats, dx), wanted)
 
     stats = _for_map(x, axes, *stats)
     tail = short_tail(x.shape, axes)
@@ -223,9 +222,9 @@ def backward(
         level = (totals[0] * (style.centred / style.divisor)).astype(x.dtype)
         slope = (totals[1] / style.divisor).astype(x.dtype)
         high, low, scale = stats
-        if suits_columns(x, scale, weight):
+        if suits_linear_map(x, scale, weight):
             tilt = slope * scale * scale
             coefficients = high, -tilt, low * tilt - level * scale, weight * scale
-            return map_columns(x, g, *coefficients), *parameters
+            return linear_map(x, g, *coefficients), *parameters
     operands = x, g, *stats, weight, *_for_map(x, axes, level, slope)
     return map_rule(norm_rows.input_gradient, x.shape, x.dtype, *operands), *parameters

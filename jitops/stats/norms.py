@@ -9,7 +9,7 @@ import numpy as np
 
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
+from jitops._core.kinds import Array, array_module, detach
 from jitops._core.layout import as_float, cast
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
@@ -18,6 +18,8 @@ from jitops.stats.affine import rescale
 from jitops.stats.arrange import Shape, in_memory_order, is_recorded, reduction
 from jitops.stats.norm_passes import Style
 from jitops.stats.variance import Axes, kept_moments
+
+_UNIT_LENGTH = Style(eps=0.0, divisor=1.0, centred=False)
 
 
 def _or_neutral(x: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
@@ -77,24 +79,35 @@ def _result(x: Array, weight: Array, bias: Array, *, axes: Shape, style: Style) 
     return _normalize(x, weight, bias, axes=axes, style=style)[0]
 
 
+@functools.lru_cache(maxsize=1024)
+def _style(shape: Shape, axes: Shape, eps: float, centred: bool) -> Style:
+    return Style(as_finite("eps", eps, 0), float(reduction(shape, axes).length or 1), centred)
+
+
 def _norm(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, centred: bool) -> Array:
-    length = float(reduction(x.shape, axes).length or 1)
-    style = Style(as_finite("eps", eps, 0), length, centred)
+    style = _style(x.shape, axes, eps if type(eps) is float else as_finite("eps", eps), centred)
+    if detach(x).flags.c_contiguous:
+        return _normalize(x, weight, bias, axes=axes, style=style)[0]
     return in_memory_order(_result, x, weight, bias, axes=axes, style=style)
+
+
+@functools.lru_cache(maxsize=1024)
+def _aligned(name: str, given: Shape, shape: Shape, axes: Shape) -> Shape:
+    aligned, expected, *_ = reduction(shape, _other_axes(len(shape), axes))
+    if given not in (expected, aligned):
+        along = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
+        raise ValueError(
+            f"{name} must have shape {expected}, to match {along} of an array of shape {shape}, "
+            f"got shape {given}"
+        )
+    return aligned
 
 
 def _parameter(name: str, value: Array, x: Array, axes: Shape) -> Array:
     """`value`, which has an element for each position along `axes` of `x`, ready to broadcast."""
     if value is None:
         return None
-    aligned, expected, *_ = reduction(x.shape, _other_axes(x.ndim, axes))
-    if value.shape != expected and value.shape != aligned:
-        along = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
-        raise ValueError(
-            f"{name} must have shape {expected}, to match {along} of an array of shape {x.shape}, "
-            f"got shape {value.shape}"
-        )
-    return cast(value, x.dtype).reshape(aligned)
+    return cast(value, x.dtype).reshape(_aligned(name, value.shape, x.shape, axes))
 
 
 @functools.lru_cache(maxsize=256)
@@ -345,4 +358,4 @@ def weight_norm(v: Array, g: Array, *, axis: int | None = 0) -> Array:
     """
     v, kept = as_float(v), () if axis is None else (as_axis(axis, v.ndim),)
     g, axes = _parameter("g", g, v, kept), _other_axes(v.ndim, kept)
-    return in_memory_order(_result, v, g, None, axes=axes, style=Style(0.0, 1.0, False))
+    return in_memory_order(_result, v, g, None, axes=axes, style=_UNIT_LENGTH)

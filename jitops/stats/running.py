@@ -168,7 +168,9 @@ class RunningMoments:
             return _merged(name, self._state, state[0, ...], state[1, ...], state[2, ...])
 
     def _field(self, index: int) -> Array:
-        return (_no_data((), None) if self._state is None else self._state)[index, ...].copy()
+        state = _no_data((), None) if self._state is None else self._state
+        with Boundary([("state", state)]):
+            return state[index, ...].copy()
 
     @property
     def count(self) -> Array:
@@ -222,7 +224,7 @@ class Summary(Mapping[str, RunningMoments]):
     """
 
     # A mapping compares by value, but the moments inside it do not.
-    __eq__, __hash__ = object.__eq__, object.__hash__  # type: ignore[assignment]
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self) -> None:
         self._moments: dict[str, RunningMoments] = {}

@@ -1,7 +1,7 @@
 """Loops over one row, for algorithms that are written once for both devices.
 
 On CUDA a *team* of 1 to `BLOCK` neighbouring threads shares the row, and is described to each by
-``(lane, lanes)``. On the CPU the same loops run in vector registers, and the team is ``(0, ahead)``:
+``(lane, lanes)``. On the CPU the loops run in vector registers, and the team is ``(0, ahead)``:
 unless `ahead` is 0, results are streamed while the input that many elements on is prefetched.
 """
 

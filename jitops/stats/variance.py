@@ -97,13 +97,6 @@ def kept_moments(
     )
 
 
-def _narrowed(x: Array, dtype: Any) -> Array:
-    if x.dtype == dtype:
-        return x
-    with np.errstate(over="ignore"):
-        return x.astype(dtype)
-
-
 @op("x", "weights", narrow=("x", None))
 def moments(
     x: Array,
@@ -149,9 +142,13 @@ def moments(
     (array(2.), array(3.))
     """
     axes, dtype = as_axes(axis, x.ndim), float_dtype(x.dtype)
-    correction = as_finite("correction", correction, 0) if correction != 0 else 0.0
+    default = type(correction) is int and not correction
+    correction = 0.0 if default else as_finite("correction", correction, 0)
     results = kept_moments(x, weights, axes, as_bool("skip_nan", skip_nan), correction, dtype)
-    mean, var = _narrowed(results[0], dtype), _narrowed(results[1], dtype)
+    mean, var = results[0], results[1]
+    if mean.dtype != dtype:
+        with np.errstate(over="ignore"):
+            mean, var = mean.astype(dtype), var.astype(dtype)
     if as_bool("keepdims", keepdims):
         return mean, var
     shape = reduction(x.shape, axes).dropped

@@ -1,7 +1,16 @@
 import pytest
 
 from jitops._core import threads
-from jitops.stats import columns, folds, memory, norm_passes, scans, softmax_rows, teams
+from jitops.stats import (
+    deviations,
+    folds,
+    linear_maps,
+    memory,
+    norm_passes,
+    scans,
+    softmax_rows,
+    teams,
+)
 
 
 @pytest.fixture
@@ -17,14 +26,18 @@ def as_if_large(monkeypatch):
             (folds, "ITEMS", 2),
             (teams, "ITEMS", 2),
             (memory, "STREAM_BYTES", 0),
-            (columns, "SMALL", 0),
+            (linear_maps, "SMALL", 0),
+            (linear_maps, "HELD_WIDTH", 30),
             (norm_passes, "TINY", 0),
             (scans, "STEPS", 1),
             (softmax_rows, "KEPT", 200),
         ):
             monkeypatch.setattr(module, name, value)
+        monkeypatch.setitem(deviations.ONE_PASS, 8, 32)
+        norm_passes._as_rows.cache_clear()
         if not fused:
             monkeypatch.setattr(teams, "LONG", 0)
             monkeypatch.setattr(teams, "_rows_to_fill_device", lambda x: 2**62)
 
-    return lower
+    yield lower
+    norm_passes._as_rows.cache_clear()

@@ -106,6 +106,19 @@ def test_nan_and_infinity(device, n, order):
     assert np.isnan(device.call(jo.log_softmax, x)[:3]).all()
 
 
+@pytest.mark.parametrize("name", [*FAMILY, "logcumsumexp"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_documented_bounds(name, dtype, device, rng):
+    x = rng.normal([[0], [2e4]], 2, (2, 200 if device.simulated else 50_000)).astype(dtype)
+    got = device.call(getattr(jo, name), x)
+    want = getattr(references, name)(x.astype(np.longdouble)).astype(float)
+    if name == "softmax":
+        assert_allclose(got, want, rtol=2e-6 if dtype == np.float32 else 1e-14)
+    else:
+        errors = np.abs(got - want).reshape(2, -1).max(1) / np.abs(x).max(1)
+        assert (errors < (1e-6 if dtype == np.float32 else 1e-13)).all()
+
+
 def test_a_long_row_is_summed_in_float64():
     x = np.zeros(20_000_000, np.float32)
     assert_allclose(jo.logsumexp(x), np.log(2e7), rtol=1e-7)

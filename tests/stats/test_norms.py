@@ -14,7 +14,7 @@ F = torch.nn.functional
 
 
 def torch_at(axis, function):
-    """`function`, which wants its features at `axis`, for arrays that have them at the other end."""
+    """`function`, which wants its features at `axis`, for arrays that have them at the other."""
     other = {1: -1, -1: 1}[axis]
     return lambda x, *rest: function(x.movedim(other, axis), *rest).movedim(axis, other)
 
@@ -51,12 +51,12 @@ NORMS = {
     "layer-middle": (
         partial(jo.layer_norm, axis=1),
         torch_at(-1, torch_layer),
-        [(2, 5, 7), (5,), (5,)],
+        [(2, 3, 5), (3,), (3,)],
     ),
     "rms": (jo.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-5), [(3, 37), (37,)]),
-    "batch": (jo.batch_norm, torch_batch, [(3, 2, 19), (2,), (2,)]),
+    "batch": (jo.batch_norm, torch_batch, [(3, 2, 37), (2,), (2,)]),
     "batch-last": (last(jo.batch_norm), torch_at(1, torch_batch), [(3, 23, 3), (3,), (3,)]),
-    "group": (group, torch_group, [(2, 6, 17), (6,), (6,)]),
+    "group": (group, torch_group, [(2, 4, 33), (4,), (4,)]),
     "group-flat": (group, torch_group, [(37, 6), (6,), (6,)]),
     "group-last": (last(group), torch_at(1, torch_group), [(2, 35, 4), (4,), (4,)]),
     "instance": (jo.instance_norm, torch_instance, [(2, 3, 18), (3,), (3,)]),
@@ -114,11 +114,16 @@ def test_a_large_offset_costs_nothing(name, device, as_if_large, rng):
     assert_like_torch(ours, theirs, [x + 1e6, *rest], device, rng)
 
 
-@pytest.mark.parametrize("name", ["layer", "batch", "group-last"])
-def test_float64_streams_too(name, as_if_large, rng):
-    as_if_large()
+@pytest.mark.parametrize("name", ["layer", "group-last"])
+def test_float64_with_an_offset(name, device, as_if_large, rng):
+    as_if_large(fused=name == "layer")
     ours, theirs, shapes = NORMS[name]
-    assert_like_torch(ours, theirs, arguments(shapes, rng, float), Device("cpu"), rng, 1e-12)
+    x, *rest = arguments(shapes, rng, float)
+
+    def centred(x, *rest):  # torch would lose digits to the offset, and subtracting it is exact
+        return theirs(x - 2e4, *rest)
+
+    assert_like_torch(ours, centred, [x + 2e4, *rest], device, rng, 1e-11)
 
 
 def test_float64_with_an_outlier_first(device, rng):
