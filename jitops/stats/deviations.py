@@ -8,6 +8,7 @@ result's precision, and then a second pass around the mean repairs it.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -107,6 +108,7 @@ def _cancels(first: Array, mean: Array, var: Array) -> bool:
 _cancels.defcuda(lambda first, mean, var: True)  # cheaper than waiting to find out
 
 
+@functools.lru_cache(maxsize=1024)
 def short_tail(shape: Shape, axes: Shape) -> Shape:
     """The last axes, if they are reduced but short, and a kept axis parts them from long ones.
 

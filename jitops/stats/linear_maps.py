@@ -36,6 +36,9 @@ class _Layout(NamedTuple):
     channels: int  # coefficients in an entry, which repeat along its stretch
 
 
+_common_shape = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
+
+
 @functools.lru_cache(maxsize=256)
 def _layout(shape: Shape, coefficients: Shape) -> _Layout | None:
     axes = [(own != 1, n) for n, own in zip(shape, coefficients, strict=True) if n != 1]
@@ -68,7 +71,7 @@ def _kernels(inputs: int, varying: bool) -> tuple[Any, Any]:
         result = (x[j] - read(centre, j)) * read(scale, j) + read(offset, j)
         return g[j] * read(gain, j) + result if inputs == 2 else result
 
-    write, last = row_map(value, inputs), inputs + 1
+    write, last = row_map(value, (0, 1)[:inputs]), inputs + 1
 
     @rule
     def map_piece(task: int, team: Any, cut: Any, table: Any, x: Any, g: Any, out: Any) -> None:
@@ -94,7 +97,7 @@ def _kernels(inputs: int, varying: bool) -> tuple[Any, Any]:
 
 @Variants
 def _run(out: Array, kernels: Any, tasks: int, *args: Any) -> None:
-    run_ranges(kernels[0], tasks, out.size, lookahead(out, 0), *args, out)
+    run_ranges(kernels[0], tasks, out.size, lookahead(out, WIDTH), *args, out)
 
 
 @_run.defcuda
@@ -106,12 +109,12 @@ def suits_linear_map(x: Array, *coefficients: Array) -> bool:
     """Whether `linear_map` takes coefficients that broadcast like these."""
     if x.size <= SMALL or not x.flags.c_contiguous:
         return False
-    return _layout(x.shape, np.broadcast_shapes(*(c.shape for c in coefficients))) is not None
+    return _layout(x.shape, _common_shape(*[c.shape for c in coefficients])) is not None
 
 
 def linear_map(x: Array, g: Array, *coefficients: Array) -> Array:
     """The map, given (centre, scale, offset), and a gain after them unless `g` is None."""
-    xp, shape = array_module(x), np.broadcast_shapes(*(c.shape for c in coefficients))
+    xp, shape = array_module(x), _common_shape(*[c.shape for c in coefficients])
     layout = _layout(x.shape, shape)
     assert layout is not None
     entries, length, channels = layout

@@ -16,7 +16,7 @@ STACK_ITEMS = 4096
 STREAMED = 128  # elements that one call prefetches, and the most that one streams
 STREAM_BYTES = 1 << 24  # a result this large would leave the caches before anything reads it
 _CACHE_LINE = 64
-_LATENCY = 1024  # elements that pass while one is fetched
+_LATENCY = 256  # elements that pass while one is fetched
 _PIECE = 16  # bytes in one streaming store: the alignment that NumPy's arrays have
 
 

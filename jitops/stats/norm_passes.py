@@ -48,6 +48,7 @@ class _Rows(NamedTuple):
 
     rows: int
     is_dense: bool  # whether the parameters vary along a run
+    repeats: int  # how often each is repeated to make them so
     geometry: Shape  # slabs, rows, segments, run, period
     style: tuple[float, ...]  # eps, divisor, centred, passes
     stats: Shape
@@ -66,14 +67,16 @@ def _as_rows(shape: Shape, axes: Shape, parameters: Shape, style: Style, size: i
     for role in ((True, False), (True, True), (False, True), (False, False), (True, False)):
         sizes.append(merged.pop()[1] if merged and merged[-1][0] == role else 1)
     run, segments, period, outer, slabs = sizes
-    if is_dense := run == 1 and slabs == 1 and segments > 1:
-        run, segments = segments, 1
-    if merged or (run < SHORT and slabs * segments > 1 and math.prod(shape) > TINY):
+    repeats = 1
+    if is_dense := run < SHORT and slabs == 1 and segments > 1:
+        repeats, run, segments = run, segments * run, 1
+    if merged or (run < SHORT and slabs > 1 and math.prod(shape) > TINY):
         return None
     again = style.centred and slabs * segments * run > ONE_PASS[size]
     return _Rows(
         outer * period,
         is_dense,
+        repeats,
         (slabs, outer * period, segments, run, period),
         (style.eps, style.divisor, float(style.centred), 1.0 + again),
         (3, *reduction(shape, axes).kept),
@@ -139,6 +142,8 @@ def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> 
         return xp.empty(x.shape, x.dtype), xp.zeros((3, *reduction(x.shape, axes).kept), x.dtype)
     if call := _fused(x, weight, axes, style):
         y, stats = xp.empty(x.shape, x.dtype), xp.empty(call.stats, x.dtype)
+        if call.repeats > 1:
+            weight, bias = weight.repeat(call.repeats), bias.repeat(call.repeats)
         arrays = dense(weight).ravel(), dense(bias).ravel(), y.ravel(), stats.ravel()
         if xp is np and x.size <= TINY:  # where choosing threads would take longer than the work
             loop = norm_rows.FORWARD[call.is_dense][0].dispatcher
@@ -160,40 +165,40 @@ def _parameter_sums(x: Array, g: Array, stats: Any, parameters: Shape) -> tuple[
     return fold_over(_GRADIENT_SUMS, others, x.dtype, x, g, *stats, x.dtype.type(1))
 
 
-def _add_shares(sums: Array, weight: Array) -> tuple[Array, Array]:
-    """The two parameter gradients, from `sums` of shape (2, shares, parameters)."""
-    shares = sums.reshape(2, -1, weight.size)
-    if shares.shape[1] > 1:
+def _add_shares(sums: Array, weight: Array, repeats: int) -> tuple[Array, Array]:
+    """The two parameter gradients, from `sums` of shape (2, shares, parameters, repeats)."""
+    shares = sums.reshape(2, -1, weight.size, repeats)
+    if sums.size > 2 * weight.size:
         with np.errstate(invalid="ignore", over="ignore"):
-            shares = shares.sum(1, dtype=f64).astype(weight.dtype)
+            shares = shares.sum((1, 3), dtype=f64).astype(weight.dtype)
     return shares[0].reshape(weight.shape), shares[1].reshape(weight.shape)
 
 
 @Variants
-def _backward_rows(x: Array, call: _Rows, arrays: Any, wanted: bool) -> Any:
-    """Fill the last of `arrays`, (g, weight, stats, dx); return the parameters' gradients."""
+def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
+    """Fill the last of `arrays`, (g, repeated weight, stats, dx); return the other gradients."""
     _, rows, segments, _, period = call.geometry
     args = (_ahead(x, call), call.geometry, call.style, *(a.ravel() for a in (x, *arrays)))
     if call.is_dense:
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
         chunk = period * min(CHUNK, max(SHORT, rows // (period * 32)))
         chunks = -(-rows // chunk)
-        sums = np.zeros(2 * chunks * arrays[1].size * wanted, x.dtype)
+        sums = np.zeros(2 * chunks * arrays[1].size, x.dtype)
         run_ranges(norm_rows.dense_gradient_rows, chunks, 3 * x.size, chunk, *args, sums)
     else:
         sums = np.empty(2 * rows * segments, x.dtype)
         run_ranges(norm_rows.held_gradient_rows, rows, 3 * x.size, *args, sums)
-    return _add_shares(sums, arrays[1]) if wanted else (None, None)
+    return _add_shares(sums, weight, call.repeats) if wanted else (None, None)
 
 
 @_backward_rows.defcuda
-def _backward_teams(x: Array, call: _Rows, arrays: Any, wanted: bool) -> Any:
-    g, weight, stats, _ = arrays
+def _backward_teams(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
+    g, _, stats, _ = arrays
     sums = array_module(x).empty(1 if call.is_dense else 2 * call.rows * call.geometry[2], x.dtype)
     _launch(norm_rows.BACKWARD_TEAMS[call.is_dense], call, *(a.ravel() for a in (x, *arrays)), sums)
     if wanted and call.is_dense:
         return _parameter_sums(x, g, stats, weight.shape)
-    return _add_shares(sums, weight) if wanted else (None, None)
+    return _add_shares(sums, weight, 1) if wanted else (None, None)
 
 
 def backward(
@@ -205,7 +210,8 @@ def backward(
         return xp.empty(x.shape, x.dtype), np.zeros_like(weight), np.zeros_like(weight)
     if call := _fused(x, weight, axes, style):
         dx = xp.empty(x.shape, x.dtype)
-        return dx, *_backward_rows(x, call, (g, weight, stats, dx), wanted)
+        repeated = weight.repeat(call.repeats) if call.repeats > 1 else weight
+        return dx, *_backward_rows(x, call, (g, repeated, stats, dx), weight, wanted)
 
     stats = _for_map(x, axes, *stats)
     tail = short_tail(x.shape, axes)

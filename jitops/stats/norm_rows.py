@@ -83,6 +83,16 @@ def _held_terms(j: Any, x: Any, g: Any, stat: Any) -> Any:
     return gradient_terms(x[j], g[j], stat[0], stat[1], stat[2], np.float32(1))
 
 
+@rule(fastmath=FUSE)
+def _sharing_terms(j: Any, x: Any, g: Any, stat: Any, weight: Any, shares: Any) -> Any:
+    """`_dense_terms`, adding on the way to the gradients of the bias and the weight."""
+    by_bias, by_weight = _held_terms(j, x, g, stat)
+    own = weight[j]
+    shares[0][j] += by_bias
+    shares[1][j] += by_weight
+    return by_bias * own, by_weight * own
+
+
 @rule
 def _dense_gradient(j: Any, x: Any, g: Any, stat: Any, weight: Any, level: Any, slope: Any) -> Any:
     return input_gradient(x[j], g[j], stat[0], stat[1], stat[2], weight[j], level, slope)
@@ -95,10 +105,11 @@ def _held_gradient(j: Any, x: Any, g: Any, stat: Any, weight: Any, level: Any, s
 
 _deviation_sums = row_sums(_deviation)
 _dense_sums, _held_sums = row_sums(_dense_terms), row_sums(_held_terms)
+_sharing_sums = row_sums(_sharing_terms)
 _write_dense, _write_held = row_map(_dense_output), row_map(_held_output)
 _write_dense_gradient, _write_held_gradient = (
-    row_map(_dense_gradient, 2),
-    row_map(_held_gradient, 2),
+    row_map(_dense_gradient, (1,)),
+    row_map(_held_gradient, (1,)),
 )
 
 
@@ -144,14 +155,25 @@ def _forward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -
 
 
 @rule
-def _backward_dense(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
-    x, g, weight, stats, dx, _ = arrays
+def _dense_row(row: int, geometry: Any, arrays: Any) -> Any:
+    x, g, weight, stats, _, _ = arrays
     _, rows, _, n, period = geometry
-    at, stat = row * n, (stats[row], stats[rows + row], stats[2 * rows + row])
-    args = x[at:], g[at:], stat, weight[row % period * n :]
-    first, second = _dense_sums(team, n, args)
-    level, slope = x.dtype.type(first * style[2] / style[1]), x.dtype.type(second / style[1])
-    _write_dense_gradient(team, dx[at : at + n], (*args, level, slope))
+    stat = stats[row], stats[rows + row], stats[2 * rows + row]
+    return x[row * n :], g[row * n :], stat, weight[row % period * n :]
+
+
+@rule
+def _means(like: Any, sums: Any, style: Any) -> Any:
+    """The level and the slope of `input_gradient`."""
+    _, divisor, centred, _ = style
+    return like.dtype.type(sums[0] * centred / divisor), like.dtype.type(sums[1] / divisor)
+
+
+@rule
+def _backward_dense(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
+    args, n, dx = _dense_row(row, geometry, arrays), geometry[3], arrays[4]
+    means = _means(dx, _dense_sums(team, n, args), style)
+    _write_dense_gradient(team, dx[row * n : row * n + n], args + means)
 
 
 @rule
@@ -170,7 +192,7 @@ def _backward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) 
         if team[0] == 0:
             sums[row * segments + k], sums[(rows + row) * segments + k] = by_bias, by_weight
         first, second = first + by_bias * weight[own + k], second + by_weight * weight[own + k]
-    level, slope = x.dtype.type(first * style[2] / style[1]), x.dtype.type(second / style[1])
+    level, slope = _means(x, (first, second), style)
     for slab in range(slabs):
         for k in range(segments):
             at = ((slab * rows + row) * segments + k) * run
@@ -231,18 +253,14 @@ def dense_gradient_rows(
     lo: int, hi: int, chunk: int, ahead: int, geometry: Any, style: Any, *arrays: Any
 ) -> None:
     """Also adds up, in `sums`, the gradients of the bias and the weight for each chunk of rows."""
-    x, g, _, stats, _, sums = arrays
+    dx, sums = arrays[4:]
     _, rows, _, n, period = geometry
-    chunks = (rows + chunk - 1) // chunk
+    team, chunks = (0, ahead), (rows + chunk - 1) // chunk
     for row in range(lo * chunk, min(hi * chunk, rows)):
-        _backward_dense(row, (0, ahead), geometry, style, arrays)
-        own, stat = row // chunk * period + row % period, stats[row::rows]
-        by_bias, by_weight = sums[own * n :], sums[(chunks * period + own) * n :]
-        args = x[row * n :], g[row * n :], (stat[0], stat[1], stat[2])
-        for j in range(n if len(sums) else 0):
-            a, b = _held_terms(np.uint64(j), *args)
-            by_bias[np.uint64(j)] += a
-            by_weight[np.uint64(j)] += b
+        args, own = _dense_row(row, geometry, arrays), row // chunk * period + row % period
+        shares = sums[own * n :], sums[(chunks * period + own) * n :]
+        means = _means(dx, _sharing_sums(team, n, (*args, shares)), style)
+        _write_dense_gradient(team, dx[row * n : row * n + n], args + means)
     drain()
 
 

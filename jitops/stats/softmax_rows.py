@@ -165,7 +165,7 @@ def gradient_row(term: Callable[..., Any], gradient: Callable[..., Any]) -> Call
     def gradient_at(j: Any, y: Any, g: Any, total: Any) -> Any:
         return gradient(y[j], g[j], total)
 
-    add, write = row_sums(term_at, False), row_map(gradient_at, 2)
+    add, write = row_sums(term_at, False), row_map(gradient_at, (1,))
 
     @rule
     def body(row: int, team: Any, n: int, y: Any, g: Any, out: Any) -> None:
@@ -196,7 +196,7 @@ def _kernels(body: Callable[..., None]) -> tuple[Any, Any]:
 def each_row(x: Array, extra: Array, out: Array, n: int, body: Callable[..., None]) -> None:
     """Run a row's algorithm on each `n` elements of `x`."""
     loop = _with_scratch if body is softmax_row and n <= KEPT else _kernels(body)[0]
-    run_ranges(loop, x.size // n, 3 * x.size, lookahead(out, n), n, x, extra, out)
+    run_ranges(loop, x.size // n, 3 * x.size, lookahead(x, n), n, x, extra, out)
 
 
 @each_row.defcuda

@@ -105,7 +105,7 @@ _team_sum, _team_max = team_reducer(plus), team_reducer(larger)
 def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
     """A rule ``(team, n, args)``: the two float64 sums of ``term(j, *args)`` for j below n.
 
-    Unless they are a `pair`, the second is of no interest.
+    Unless they are a `pair`, the second is of no interest. The first of `args` is prefetched.
     """
 
     @rule
@@ -127,14 +127,18 @@ def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
 
     def on_cpu(team: Any, n: int, args: Any) -> Any:
         first = second = np.float64(0)
-        start = 0
+        start, ahead = 0, team[1]
+        stretch = 2 * STREAMED if ahead else STRETCH
         while start < n:
+            if ahead:
+                prefetch(args[0], start + ahead)
+                prefetch(args[0], start + ahead + STREAMED)
             a = b = np.float32(0)  # float64 terms widen these
-            for j in range(min(STRETCH, n - start)):
+            for j in range(min(stretch, n - start)):
                 u, v = term(np.uint64(start + j), *args)
                 a, b = plus(a, u), plus(b, v)
             first, second = first + a, second + b
-            start += STRETCH
+            start += stretch
         return first, second
 
     variant(sums, "cpu")(lambda team, n, args: on_cpu)
@@ -165,12 +169,13 @@ variant(row_max, "cpu")(lambda team, x, top: _row_max_cpu)
 
 
 @functools.cache
-def row_map(value: Callable[..., Any], inputs: int = 1) -> Callable[..., None]:
+def row_map(value: Callable[..., Any], prefetched: tuple[int, ...] = ()) -> Callable[..., None]:
     """A rule ``(team, out, args)`` that sets each ``out[j]`` to ``value(j, *args)``.
 
-    The first one or two of `args` are the `inputs` that come from memory.
+    `prefetched` lists up to two of `args` that come from memory and that `row_sums` leaves out.
+    Sharing them between the two loops keeps memory busy during both.
     """
-    last = inputs - 1
+    count, (first, second) = len(prefetched), (*prefetched, 0, 0)[:2]
 
     @rule
     def fill(team: Any, out: Any, args: Any) -> None:
@@ -187,11 +192,10 @@ def row_map(value: Callable[..., Any], inputs: int = 1) -> Callable[..., None]:
         while start < len(out):
             n = min(STREAMED, len(out) - start) if ahead else len(out)
             target = buffer if ahead else address(out, 0)
-            # Asking for later input meanwhile keeps memory busy in both directions.
-            if ahead:
-                prefetch(args[0], start + ahead)
-                if last:
-                    prefetch(args[last], start + ahead)
+            if ahead and count > 0:
+                prefetch(args[first], start + ahead)
+            if ahead and count > 1:
+                prefetch(args[second], start + ahead)
             for j in range(n):
                 target[j] = value(np.uint64(start + j), *args)
             if ahead:

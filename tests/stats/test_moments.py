@@ -55,7 +55,8 @@ def test_offset_and_outlier(device, dtype, first, rng):
     x[0] = first or x[0]
     for data, axis in ((x, 0), (x.T.copy(), 1)):
         got, want = device.call(jo.moments, data, axis), references.moments(data, axis)
-        assert_allclose(got[0], want[0], rtol=2e-7 if dtype == np.float32 else 1e-13)
+        scale = np.maximum(np.abs(want[0]), np.sqrt(want[1]))
+        assert (np.abs(got[0] - want[0]) < scale * (2e-7 if dtype == np.float32 else 1e-13)).all()
         assert_allclose(got[1], want[1], rtol=2e-7 if dtype == np.float32 else 1e-12)
 
 

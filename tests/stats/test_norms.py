@@ -57,6 +57,7 @@ NORMS = {
     "batch": (jo.batch_norm, torch_batch, [(3, 2, 37), (2,), (2,)]),
     "batch-last": (last(jo.batch_norm), torch_at(1, torch_batch), [(3, 23, 3), (3,), (3,)]),
     "group": (group, torch_group, [(2, 4, 33), (4,), (4,)]),
+    "group-short": (group, torch_group, [(19, 4, 3), (4,), (4,)]),
     "group-flat": (group, torch_group, [(37, 6), (6,), (6,)]),
     "group-last": (last(group), torch_at(1, torch_group), [(2, 35, 4), (4,), (4,)]),
     "instance": (jo.instance_norm, torch_instance, [(2, 3, 18), (3,), (3,)]),
