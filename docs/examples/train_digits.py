@@ -79,6 +79,7 @@ print(f"held-out accuracy: {accuracy:.1%}, with {share:.0%} of the images leavin
 
 accuracies, shares = np.transpose([model.score(*held_out, t) for t in np.geomspace(1e-5, 1, 25)])
 plt.plot(100 * shares, 100 * accuracies, marker=".")
+plt.ylim(95, 100)
 plt.xlabel("images that leave early (%)")
 plt.ylabel("held-out accuracy (%)")
 plt.show()

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 import jitops as jo
 from jitops import nn
 from jitops._core import tree
 from jitops._core.threads import GRAIN
-from tests.support import threads
+from tests.support import Device, threads
 
 torch = pytest.importorskip("torch")
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -107,6 +109,25 @@ def test_transposed_conv(device, rng, options, dtype, weight_norm):
     theirs = torch.nn.ConvTranspose2d(4, 2, **options)
     theirs = torch.nn.utils.weight_norm(theirs, dim=1) if weight_norm else theirs
     compare(device, ours, theirs, [rng.normal(size=(2, 4, 3, 4))], dtype)
+
+
+def pairs(low, high):
+    return st.tuples(*[st.integers(low, high)] * 2)
+
+
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
+@given(size=pairs(1, 7), taps=pairs(1, 4), stride=pairs(1, 4), pad=pairs(0, 4), gap=pairs(1, 3))
+def test_any_geometry(name, size, taps, stride, pad, gap):
+    ours = getattr(nn, name)(2, 3, taps, stride, pad, dilation=gap, dtype=float)
+    theirs = getattr(torch.nn, name)(2, 3, taps, stride, pad, dilation=gap)
+    x = np.random.default_rng(0).normal(size=(2, 2, *size))
+    try:
+        assume(theirs(torch.tensor(x).float()).numel())
+    except RuntimeError:
+        with pytest.raises(ValueError, match="x.* must be"):
+            ours(x)
+    else:
+        compare(Device("cpu"), ours, theirs, [x], "float64")
 
 
 def test_each_output_of_a_grouped_transposed_conv_has_its_own_length():
