@@ -11,41 +11,42 @@ from jitops._core.kinds import Array, array_module
 from jitops._core.layout import require_memory
 from jitops.scatter import fold_cpu, fold_cuda
 from jitops.scatter.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
-from jitops.scatter.slots import Slots
+from jitops.scatter.slots import SURE_TO_FIT, Slots
 from jitops.scatter.take import take
 from jitops.scatter.values import rounded
 
 LARGEST_SCRATCH = 1 << 24  # slots for which assignment on CUDA may keep a word each
-_SURE_TO_FIT = 1 << 20
 
 _fold = Variants(fold_cpu.fold)
 _fold.defcuda(fold_cuda.fold)
 
 
-def _fold_into(table: Array, items: Array, slots: Slots, combine: Combine) -> Array:
-    """Change and return `table`, which is C-contiguous."""
+def _fold_into(
+    table: Array, items: Array, slots: Slots, combine: Combine, start: Any = None
+) -> Array:
+    """Change and return `table`, which is C-contiguous. A `start` replaces its old values."""
     if not (table.size and slots.ids.size):
         slots.check()
+        if start is not None:
+            table.fill(start)
         return table
     out = table.ravel()
     if items.dtype.kind == "b":
         items = items.view(np.uint8)
         if out.dtype.kind == "b":
             out, combine = out.view(np.uint8), ON_BOOLEANS[combine]
-    _fold(out, slots.items(items), slots, combine)
+    _fold(out, slots.items(items), slots, combine, start)
     return table
 
 
 def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None) -> Array:
     """A table of `dtype` in which each slot combines `start` (or the identity) with its items."""
-    if slots.outer * slots.n * slots.inner > _SURE_TO_FIT:
+    if slots.outer * slots.n * slots.inner > SURE_TO_FIT:
         require_memory("the result", slots.table_shape, dtype, items)
-    if combine is ADD and start is None:
-        table = array_module(items).zeros(slots.table_shape, dtype)
-    else:
-        table = array_module(items).empty(slots.table_shape, dtype)
-        table.fill(identity(combine, table.dtype) if start is None else start)
-    return _fold_into(table, items, slots, combine)
+    table = array_module(items).empty(slots.table_shape, dtype)
+    if start is None:
+        start = 0 if combine is ADD else identity(combine, table.dtype)
+    return _fold_into(table, items, slots, combine, start)
 
 
 def counts(slots: Slots) -> Array:

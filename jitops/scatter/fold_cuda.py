@@ -85,9 +85,11 @@ def _fold_in_order(out: Array, items: Items, slots: Slots, combine: Combine) -> 
         keys, data, plane, row = next_keys, next_data, 2 * chunks * inner, inner
 
 
-def fold(out: Array, items: Items, slots: Slots, combine: Combine) -> None:
-    """Combine `items` into the flat table `out`."""
+def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -> None:
+    """Like `fold_cpu.fold`."""
     slots.check()
+    if start is not None:
+        out.fill(start)
     if combine is ASSIGN:
         assign(out, items, slots)
     elif combine.among is MUL or (slots.deterministic and out.dtype.kind == "f"):

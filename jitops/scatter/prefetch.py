@@ -1,4 +1,4 @@
-"""Asking the CPU for a row before it is needed. Rows in a random order defeat its own guesses."""
+"""The CPU's caches. Memory read in a random order must be asked for before it is needed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from jitops._core.compile import rule
 
 AHEAD = 6  # rows between the request and the use
+PADDING = 16  # elements around what a thread writes, so that no other shares its cache lines
 _LINE = 64
 _MOST_BYTES = 512  # further into a row, the hardware has noticed the pattern
 

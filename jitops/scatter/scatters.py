@@ -279,4 +279,6 @@ def gather(
     """
     slots = resolve("indices", indices, x.shape, axis, mode, x)
     slots.deterministic = as_bool("deterministic", deterministic)
-    return primitives.gather(x, slots=slots, fill=as_element("fill_value", fill_value, x.dtype))
+    if type(fill_value) is not int or fill_value:
+        fill_value = as_element("fill_value", fill_value, x.dtype)
+    return primitives.gather(x, slots=slots, fill=fill_value)

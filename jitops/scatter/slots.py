@@ -22,6 +22,7 @@ from jitops._core.threads import run_ranges
 
 Shape = tuple[int, ...]
 MODES = ("raise", "drop", "clip", "wrap")
+SURE_TO_FIT = 1 << 20  # elements of a result too small to compare with the memory
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 
 

@@ -12,12 +12,12 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense, empty
+from jitops._core.layout import dense, require_memory
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.scatter.atomic_cuda import ROWS
 from jitops.scatter.prefetch import AHEAD, prefetch_row
-from jitops.scatter.slots import Slots, locate
+from jitops.scatter.slots import SURE_TO_FIT, Slots, locate
 
 Rule = Callable[[Any, Any], Any]
 u64 = np.uint64
@@ -136,7 +136,9 @@ def take(
     `own` is shaped like the items. An item with no slot finds `fill`, a scalar of the table's
     dtype, or if that is None its own value.
     """
-    result = empty(table, slots.items_shape, table.dtype)
+    if slots.outer * slots.ids.size * slots.inner > SURE_TO_FIT:
+        require_memory("the result", slots.items_shape, table.dtype, table)
+    result = array_module(table).empty(slots.items_shape, table.dtype)
     if not (result.size and table.size):
         slots.check()
         result[...] = own if fill is None else fill

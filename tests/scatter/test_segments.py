@@ -21,6 +21,16 @@ def test_ids_of_two_axes_between_others(device, name, rng):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
 
 
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("name", ["sum", "max"])
+@pytest.mark.parametrize("ids", [[3, 3, 9, 1, 5], [-1] * 5])
+@pytest.mark.parametrize("n", [12, 99])
+def test_grouped_rows_fill_the_empty_segments(name, ids, n, rng):
+    data, ids = rng.normal(size=(2, 5, 9)).astype(np.float32), np.array(ids)
+    want = reference.segment(name, data, ids, n, axis=1, mode="drop")
+    np.testing.assert_allclose(segment(name)(data, ids, n, axis=1, mode="drop"), want, rtol=1e-6)
+
+
 @pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "argmax", "max"])
 @pytest.mark.parametrize("dtype", ["bool", "int8"])
 def test_narrow_integers_do_not_overflow(device, name, dtype):
@@ -100,6 +110,12 @@ def test_same_bits_on_any_number_of_threads(shape, order, rng):
             with pytest.raises(IndexError, match=rf"segment_ids\[{len(ids) - 1}\] .* got {n}"):
                 jo.segment_sum(data, np.append(ids[1:], n), n)
     assert len(results) == 1
+
+
+def test_table_beyond_the_caches(rng):
+    data, ids = rng.normal(size=100_000), rng.integers(-5, 300_000, 100_000)
+    want = np.bincount(ids[ids >= 0], data[ids >= 0], 300_000)
+    np.testing.assert_allclose(jo.segment_sum(data, ids, 300_000, mode="drop"), want)
 
 
 @pytest.mark.usefixtures("as_if_large")
