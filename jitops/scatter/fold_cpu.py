@@ -70,7 +70,7 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
         for start in range(0, ids.size, _TILE):
             first, stop = u64(start), u64(min(start + _TILE, ids.size))
             is_inside = start + _TILE + _FAR <= ids.size
-            if step == 0 or (is_inside and _has_long_runs(ids, start)):
+            if step != 1 or (is_inside and _has_long_runs(ids, start)):
                 missed |= stream_runs(table, ids, data, step, first, stop)
             elif is_far and is_inside:
                 for i in range(first, stop):
