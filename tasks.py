@@ -80,7 +80,7 @@ def test(*args):
 
 
 def quick(*args):
-    os.environ["JITOPS_TEST_PTX"] = "0"
+    os.environ["JITOPS_TEST_CUDA"] = "python"
     test("-m", "not slow and not huge", *args)
 
 

@@ -150,6 +150,8 @@ def _region_stats(
             f"image must have the labels' shape {labels.shape}, with or without a last axis of "
             f"channels, got shape {image.shape}"
         )
+    if image is not None and image.shape[labels.ndim :] == (0,):
+        raise ValueError(f"image must have at least one channel, got shape {image.shape}")
     if spacing is not None:
         spacing = _spacing_of(spacing, labels.ndim)
     if index is None:

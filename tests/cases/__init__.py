@@ -32,9 +32,12 @@ class Case:
     def id(self):
         return f"{self.op}-{self.label}" if self.label else self.op
 
+    @property
+    def function(self):
+        return functools.reduce(getattr, self.op.split("."), jo)
+
     def __call__(self, *args):
-        function = self.call or functools.reduce(getattr, self.op.split("."), jo)
-        return function(*args, **self.options)
+        return (self.call or self.function)(*args, **self.options)
 
 
 def _modules():
@@ -45,5 +48,5 @@ def all_cases():
     return [case for module in _modules() for case in module.CASES]
 
 
-def tested_elsewhere():
+def covered_elsewhere():
     return {k: v for module in _modules() for k, v in getattr(module, "TESTED_IN", {}).items()}

@@ -37,6 +37,8 @@ def cross_entropy(logits, targets):
 
 
 def list_mle(scores, relevance):
+    assert scores.ndim == 2
+
     def one(s, r):
         s = s[sorted(range(len(s)), key=lambda i: -r[i])]
         return sum(special.logsumexp(s[i:]) - s[i] for i in range(len(s)))
@@ -53,7 +55,7 @@ def iou_loss(a, b):
 
 def triplet(a, positive, negative, p=2):
     near, far = (np.linalg.norm(a - x, p, axis=-1) for x in (positive, negative))
-    return np.mean(special.expit(near - far) ** 2)
+    return reduced(special.expit(near - far) ** 2)
 
 
 def n_pair(a, p, l2_reg):

@@ -4,11 +4,17 @@ import numpy as np
 
 from tests.cases import Case
 
+
+def only_choice(probs, rng):
+    assert (np.count_nonzero(probs, -1) == 1).all()
+    return probs.argmax(-1)
+
+
 CASES = [
     Case(
         "random.categorical",
         lambda rng: (np.eye(5)[rng.integers(0, 5, (2, 3))],),
-        lambda probs, rng: probs.argmax(-1),
+        only_choice,
         {"rng": 0},
         empty=lambda rng: (np.zeros((0, 5)),),
         waits=True,
