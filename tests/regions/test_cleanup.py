@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage
 
 import jitops as jo
-from jitops.regions.warmup import warm_up
+from jitops.regions._warmup import warm_up
 
 
 @pytest.mark.parametrize("shape", [(150,), (14, 17), (6, 7, 8)])
