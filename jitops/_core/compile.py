@@ -7,6 +7,7 @@ Nothing is compiled, hashed or read from disk before a kernel's first call. A *t
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import uuid
 from collections.abc import Callable
@@ -148,8 +149,8 @@ class Kernel:
             dispatcher._cache = DiskCache(key, _pack, _unpack)
         return dispatcher
 
-    def __call__(self, *args: Any) -> Any:
-        return self.dispatcher(*args)
+    # A property that yields the dispatcher: a call then goes straight to it, with no Python frame.
+    __call__: Any = property(operator.attrgetter("dispatcher"))
 
 
 @overload

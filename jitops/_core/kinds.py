@@ -253,3 +253,11 @@ def is_cupy(x: object) -> bool:
 def as_array(x: Any) -> Array:
     """`x`, or a 0-d array in place of the scalar that NumPy's arithmetic makes of one."""
     return np.asarray(x) if isinstance(x, np.generic) else x
+
+
+def is_recorded(*arrays: Array) -> bool:
+    """Whether a gradient rule is itself being differentiated.
+
+    It then has to be composed of ops with rules of their own, in place of its fused kernel.
+    """
+    return any(isinstance(x, Traced) for x in arrays)

@@ -50,7 +50,7 @@ def _numba_knows(function: FunctionType) -> bool:
 
 
 def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
-    """`function` as a rule, with its constants copied and the Python functions it calls as rules."""
+    """`function` as a rule, with its constants copied and the functions it calls as rules."""
 
     modules: dict[ModuleType, ModuleType] = {}
 

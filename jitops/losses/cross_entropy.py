@@ -17,7 +17,7 @@ from jitops._core.checks import (
 )
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, Traced, array_module, detach
+from jitops._core.kinds import Array, array_module, detach, is_recorded
 from jitops._core.layout import as_float, cast, dense
 from jitops.autodiff.primitive import primitive
 from jitops.losses.reduction import reduce
@@ -34,7 +34,7 @@ from jitops.stats.teams import rows_suffice
 @rule
 def _class_row(row: int, team: Any, n: int, x: Any, ids: Any, out: Any) -> None:
     line = x[row * n : row * n + n]
-    top, total = softmax_rows._top_and_total(team, line)
+    top, total = softmax_rows.top_and_total(team, line)
     if team[0] == 0:
         known = 0 <= ids[row] < n
         out[row] = (
@@ -47,8 +47,8 @@ def _class_row(row: int, team: Any, n: int, x: Any, ids: Any, out: Any) -> None:
 def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
     """Each row's maximum, and the logarithm of its exponentials' sum after subtracting that."""
     if x.flags.c_contiguous or not x.flags.f_contiguous:
-        return exponentials._top_and(exponentials._LOG_TOTAL, dense(x), (1,))
-    top, logarithm = exponentials._top_and(exponentials._LOG_TOTAL, dense(x.T), (0,))
+        return exponentials.top_and(exponentials.LOG_TOTAL, dense(x), (1,))
+    top, logarithm = exponentials.top_and(exponentials.LOG_TOTAL, dense(x.T), (0,))
     return top.T, logarithm.T
 
 
@@ -68,10 +68,10 @@ def _of_classes(x: Array, ids: Array) -> Array:
 
 def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array) -> Array:
     key = array_module(ids).arange(len(ids)), ids
-    if isinstance(g, Traced) or isinstance(x, Traced):
+    if is_recorded(g, x):
         return scatter_sub(g[:, None] * softmax(x), key, g, mode="drop")
     return scatter_sub(
-        exponentials._scaled_softmax(x, g[:, None], (1,)), key, g, mode="drop", inplace=True
+        exponentials.scaled_softmax(x, g[:, None], (1,)), key, g, mode="drop", inplace=True
     )
 
 

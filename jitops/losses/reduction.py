@@ -11,7 +11,7 @@ import numpy as np
 
 from jitops._core.checks import one_of, require_broadcast
 from jitops._core.compile import rule
-from jitops._core.kinds import Array, Traced, as_array
+from jitops._core.kinds import Array, as_array, is_recorded
 from jitops._core.layout import cast, float_dtype
 from jitops._core.loops import map_rule, sum_rule
 from jitops._core.scalar import like
@@ -85,7 +85,7 @@ def _fused_rule(
     shape = args[0].shape
 
     def gradient(position: int) -> Array:
-        if not any(isinstance(x, Traced) for x in (g, *args)):
+        if not is_recorded(g, *args):
             return map_rule(
                 _partial(loss, position), shape, one.dtype, one, g, *args, tuple(rest), cost=_COST
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.kinds import Array, Traced, array_module
+from jitops._core.kinds import Array, array_module, is_recorded
 from jitops._core.layout import dense, require_memory
 from jitops._core.scalar import sigmoid
 from jitops.autodiff import primitive, vjp
@@ -58,7 +58,7 @@ def _unrolled(
 
 @_recur.defvjp_joint
 def _recur_rule(needed: Any, g: Any, out: Any, *args: Array, steps: Steps, kept: Any) -> Any:
-    if any(isinstance(array, Traced) for array in (*g, *args)):
+    if is_recorded(*g, *args):
         return vjp(partial(_unrolled, steps=steps), *args)[1](g)
     (x, w_ih, w_hh, *_), (gates, old_h, old_c) = args, kept
     xp, width = array_module(x), w_hh.shape[1]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from jitops._core.kinds import Array, Traced, detach
+from jitops._core.kinds import Array, detach
 
 Shape: TypeAlias = tuple[int, ...]
 SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
@@ -56,11 +56,3 @@ def in_memory_order(
 def with_ndim(x: Array, ndim: int) -> Array:
     """`x` with leading axes of length 1 added, as broadcasting would."""
     return x if x.ndim == ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
-
-
-def is_recorded(*arrays: Array) -> bool:
-    """Whether a gradient rule is itself being differentiated.
-
-    It then has to be composed of ops with rules of their own, in place of its fused kernel.
-    """
-    return any(isinstance(x, Traced) for x in arrays)

@@ -13,13 +13,13 @@ import numpy as np
 from jitops._core.checks import as_axes, as_bool
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
+from jitops._core.kinds import Array, array_module, is_recorded
 from jitops._core.layout import as_float, dense
 from jitops._core.loops import map_rule
 from jitops._core.scalar import log
 from jitops.autodiff.primitive import primitive
 from jitops.stats import softmax_rows as rows
-from jitops.stats.arrange import Shape, in_memory_order, is_recorded, reduction
+from jitops.stats.arrange import Shape, in_memory_order, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
 from jitops.stats.teams import rows_suffice
@@ -46,7 +46,7 @@ def _exponential_sum(finish: Any, empty: float) -> Fold:
 _TOP = Fold(_itself, 1, (-math.inf,), largest=True)
 _LOGSUMEXP = _exponential_sum(lambda sums, count, x, top: (top + log(sums[0]),), -math.inf)
 _INVERSE = _exponential_sum(lambda sums, count, x, top: (rows.inverse(sums[0]),), 0.0)
-_LOG_TOTAL = _exponential_sum(lambda sums, count, x, top: (rows.log_total(sums[0]),), 0.0)
+LOG_TOTAL = _exponential_sum(lambda sums, count, x, top: (rows.log_total(sums[0]),), 0.0)
 _SOFTMAX_TOTAL = Fold(rows.softmax_term, 1, (0.0,))
 _LOG_SOFTMAX_TOTAL = Fold(rows.log_softmax_term, 1, (0.0,))
 
@@ -61,17 +61,17 @@ def _by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Ar
     return out
 
 
-def _top_and(fold: Fold, x: Array, axes: Shape) -> tuple[Array, Array]:
+def top_and(fold: Fold, x: Array, axes: Shape) -> tuple[Array, Array]:
     (top,) = fold_over(_TOP, axes, x.dtype, x)
     return top, fold_over(fold, axes, x.dtype, x, top)[0]
 
 
-def _scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
+def scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
     """The softmax times `scale`, which has a factor for each group or is None."""
     x = dense(x)
     if (out := _by_rows(rows.softmax_row, x, scale, axes, x.shape)) is not None:
         return out
-    top, factor = _top_and(_INVERSE, x, axes)
+    top, factor = top_and(_INVERSE, x, axes)
     factor = factor if scale is None else factor * scale
     return map_rule(rows.probability, x.shape, x.dtype, x, top, factor, cost=_EXP_COST)
 
@@ -85,7 +85,7 @@ def _fused_gradient(total: Fold, gradient: Any, y: Array, g: Array, axes: Shape)
 
 @primitive
 def _softmax(x: Array, *, axes: Shape) -> Array:
-    return _scaled_softmax(x, None, axes)
+    return scaled_softmax(x, None, axes)
 
 
 def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
@@ -100,7 +100,7 @@ def _log_softmax(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
     if (out := _by_rows(rows.log_softmax_row, x, None, axes, x.shape)) is not None:
         return out
-    return map_rule(rows.log_probability, x.shape, x.dtype, x, *_top_and(_LOG_TOTAL, x, axes))
+    return map_rule(rows.log_probability, x.shape, x.dtype, x, *top_and(LOG_TOTAL, x, axes))
 
 
 def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
@@ -113,12 +113,12 @@ def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array
 def _logsumexp(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
     out = _by_rows(rows.logsumexp_row, x, None, axes, reduction(x.shape, axes).kept)
-    return _top_and(_LOGSUMEXP, x, axes)[1] if out is None else out
+    return top_and(_LOGSUMEXP, x, axes)[1] if out is None else out
 
 
 def _logsumexp_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
     # Not exp(x - y): rounding y would cost as many digits as it has before the point.
-    return g * _softmax(x, axes=axes) if is_recorded(g, x) else _scaled_softmax(x, g, axes)
+    return g * _softmax(x, axes=axes) if is_recorded(g, x) else scaled_softmax(x, g, axes)
 
 
 _softmax.defvjp(_softmax_gradient)

@@ -9,13 +9,13 @@ import numpy as np
 
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach
+from jitops._core.kinds import Array, array_module, detach, is_recorded
 from jitops._core.layout import as_float, cast
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats import norm_passes
 from jitops.stats.affine import rescale
-from jitops.stats.arrange import Shape, in_memory_order, is_recorded, reduction
+from jitops.stats.arrange import Shape, in_memory_order, reduction
 from jitops.stats.norm_passes import Style
 from jitops.stats.variance import Axes, kept_moments
 

@@ -103,7 +103,7 @@ _scale, _write, _write_log = row_map(_scaled), row_map(_probability), row_map(_l
 
 
 @rule
-def _top_and_total(team: Any, x: Any) -> Any:
+def top_and_total(team: Any, x: Any) -> Any:
     top = row_max(team, x, x.dtype.type(-np.inf))
     return top, _sum(team, len(x), (x, top))[0]
 
@@ -113,7 +113,7 @@ def _top_and_total(team: Any, x: Any) -> Any:
 
 @rule
 def logsumexp_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
-    top, total = _top_and_total(team, x[row * n : row * n + n])
+    top, total = top_and_total(team, x[row * n : row * n + n])
     if team[0] == 0:
         out[row] = top + log(total)
 
@@ -121,7 +121,7 @@ def logsumexp_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> 
 @rule
 def log_softmax_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
     line = x[row * n : row * n + n]
-    top, total = _top_and_total(team, line)
+    top, total = top_and_total(team, line)
     _write_log(team, out[row * n : row * n + n], (line, top, x.dtype.type(log_total(total))))
 
 
@@ -129,7 +129,7 @@ def log_softmax_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -
 def softmax_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
     """`extra` has a factor for each row, or is empty."""
     line = x[row * n : row * n + n]
-    top, total = _top_and_total(team, line)
+    top, total = top_and_total(team, line)
     factor = x.dtype.type(inverse(total) * (extra[row] if len(extra) else f32(1)))
     _write(team, out[row * n : row * n + n], (line, top, factor))
 

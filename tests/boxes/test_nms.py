@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import jitops as jo
 from benchmarks.boxes import SCENES
 from jitops.boxes import nms_cpu, tree
-from jitops.boxes.warmup import warm_up
+from jitops.boxes._warmup import warm_up
 from tests.boxes import reference
 from tests.boxes.reference import REAL_SETS, detections, published, rotated_scene, scene
 from tests.compat.torchvision_calls import THRESHOLDS

@@ -38,7 +38,9 @@ CASES = [
     Case(
         "metrics.entropy",
         lambda rng: (rng.normal(size=(3, 5)),),
-        lambda x, normalize: stats.entropy(special.softmax(x, -1), base=max(2, x.shape[-1]), axis=-1),
+        lambda x, normalize: stats.entropy(
+            special.softmax(x, -1), base=max(2, x.shape[-1]), axis=-1
+        ),
         {"normalize": True},
         grad=(0,),
         empty=lambda rng: (np.zeros((0, 5)),),

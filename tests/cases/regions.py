@@ -35,7 +35,8 @@ def largest(x):
 
 
 def inner(x):
-    return x * ~np.isin(x, np.concatenate([x[0], x[-1], x[:, 0], x[:, -1]]))
+    faces = [x.take([0, -1], axis).ravel() for axis in range(x.ndim)]
+    return x * ~np.isin(x, np.concatenate(faces))
 
 
 def stats(label, inputs, properties=None, **more):

@@ -112,7 +112,7 @@ def test_cuda_kernels_are_cached_too(tmp_path):
         print(result, len(_cuda_loop(_CUDA_MAP, add, "s").dispatcher.stats.cache_hits))
     """
     outputs = [
-        run_python(program, n, JITOPS_CACHE_DIR=tmp_path, JITOPS_TEST_PTX=1) for n in (1, 2, 1)
+        run_python(program, n, JITOPS_CACHE_DIR=tmp_path, JITOPS_TEST_CUDA="ptx") for n in (1, 2, 1)
     ]
     assert outputs == ["[2] 0", "[3] 0", "[2] 1"]
 

@@ -17,9 +17,7 @@ from tests.support.simulator import Memory, Simulator
 
 CAPABILITY = (9, 0)
 # "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
-MODE = os.environ.get(
-    "JITOPS_TEST_CUDA", "python" if os.environ.get("JITOPS_TEST_PTX") == "0" else "ptx"
-)
+MODE = os.environ.get("JITOPS_TEST_CUDA", "ptx")
 _simulator = Simulator()
 compiled = {}  # kernel name -> the code of its latest launch
 

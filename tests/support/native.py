@@ -25,7 +25,8 @@ declare i64 @llvm.cttz.i64(i64, i1)
 define void @host.membar.gl() { ret void }
 define void @host.membar.cta() { ret void }
 define void @host.barrier0() { call i64 @host.collective(i32 0, i32 0, i64 0, i32 0)  ret void }
-define void @host.bar.warp.sync(i32 %m) { call i64 @host.collective(i32 4, i32 %m, i64 0, i32 0)  ret void }
+define void @host.bar.warp.sync(i32 %m) { call i64 @host.collective(i32 4, i32 %m, i64 0, i32 0)
+  ret void }
 define i32 @host.lanemask_lt() {
   %l = call i32 @host.read.ptx.sreg.laneid()  %b = shl i32 1, %l  %r = sub i32 %b, 1  ret i32 %r }
 define {i32, i1} @host.shfl.sync.i32(i32 %m, i32 %mode, i32 %v, i32 %at, i32 %clamp) {
@@ -39,29 +40,39 @@ define {i32, i1} @host.vote.sync(i32 %m, i32 %mode, i1 %p) {
   %s = insertvalue {i32, i1} undef, i32 %t, 0  %u = insertvalue {i32, i1} %s, i1 %b, 1
   ret {i32, i1} %u }
 define i32 @host.match.any.sync.i64(i32 %m, i64 %v) {
-  %r = call i64 @host.collective(i32 5, i32 %m, i64 %v, i32 0)  %t = trunc i64 %r to i32  ret i32 %t }
+  %r = call i64 @host.collective(i32 5, i32 %m, i64 %v, i32 0)
+  %t = trunc i64 %r to i32
+  ret i32 %t }
 define i32 @host.match.any.sync.i32(i32 %m, i32 %v) {
   %w = zext i32 %v to i64  %r = call i32 @host.match.any.sync.i64(i32 %m, i64 %w)  ret i32 %r }
 define i32 @__nv_ffsll(i64 %x) {
   %z = call i64 @llvm.cttz.i64(i64 %x, i1 0)  %t = trunc i64 %z to i32  %p = add i32 %t, 1
   %none = icmp eq i64 %x, 0  %r = select i1 %none, i32 0, i32 %p  ret i32 %r }
-define i32 @__nv_ffs(i32 %x) { %w = zext i32 %x to i64  %r = call i32 @__nv_ffsll(i64 %w)  ret i32 %r }
+define i32 @__nv_ffs(i32 %x) { %w = zext i32 %x to i64
+  %r = call i32 @__nv_ffsll(i64 %w)
+  ret i32 %r }
 """
 for _k, _name in enumerate(_REGISTERS):
     _PRELUDE += f"""define i32 @host.read.ptx.sreg.{_name}() {{
-  %r = load volatile i32, ptr inttoptr (i64 {ctypes.addressof(_registers) + 4 * _k} to ptr)  ret i32 %r }}
+  %r = load volatile i32, ptr inttoptr (i64 {ctypes.addressof(_registers) + 4 * _k} to ptr)
+  ret i32 %r }}
 """
 for _k, _name in enumerate(("popc", "and", "or"), 1):
     _PRELUDE += f"""define i32 @host.barrier0.{_name}(i32 %p) {{ %w = zext i32 %p to i64
-  %r = call i64 @host.collective(i32 {_k}, i32 0, i64 %w, i32 0)  %t = trunc i64 %r to i32  ret i32 %t }}
+  %r = call i64 @host.collective(i32 {_k}, i32 0, i64 %w, i32 0)
+  %t = trunc i64 %r to i32
+  ret i32 %t }}
 """
 for _type, _bits, _letter in (("float", "f32", "f"), ("double", "f64", "d")):
     _finite = "finitef" if _letter == "f" else "isfinited"
     _PRELUDE += f"""
 define {_type} @host.atomic.load.add.{_bits}.p0{_bits}(ptr %p, {_type} %v) {{
   %r = atomicrmw fadd ptr %p, {_type} %v monotonic  ret {_type} %r }}
-define {_type} @__nv_{_letter}mul_rn({_type} %a, {_type} %b) {{ %r = fmul {_type} %a, %b  ret {_type} %r }}
-define i32 @__nv_isnan{_letter}({_type} %x) {{ %c = fcmp uno {_type} %x, %x  %r = zext i1 %c to i32  ret i32 %r }}
+define {_type} @__nv_{_letter}mul_rn({_type} %a, {_type} %b) {{ %r = fmul {_type} %a, %b
+  ret {_type} %r }}
+define i32 @__nv_isnan{_letter}({_type} %x) {{ %c = fcmp uno {_type} %x, %x
+  %r = zext i1 %c to i32
+  ret i32 %r }}
 define i32 @__nv_{_finite}({_type} %x) {{
   %d = fsub {_type} %x, %x  %c = fcmp ord {_type} %d, %d  %r = zext i1 %c to i32  ret i32 %r }}
 define i32 @__nv_isinf{_letter}({_type} %x) {{ %n = call i32 @__nv_isnan{_letter}({_type} %x)
