@@ -70,7 +70,7 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
         for start in range(0, ids.size, _TILE):
             first, stop = u64(start), u64(min(start + _TILE, ids.size))
             is_inside = start + _TILE + _FAR <= ids.size
-            if step != 1 or (is_inside and _has_long_runs(ids, start)):
+            if step == 0 or (is_inside and _has_long_runs(ids, start)):
                 missed |= stream_runs(table, ids, data, step, first, stop)
             elif is_far and is_inside:
                 for i in range(first, stop):
@@ -128,6 +128,21 @@ def _stream_for(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
     return _streamer(combine, wide, wide != dtype)
 
 
+@functools.cache
+def _joiner(combine: Combine) -> Kernel:
+    apply, merge = combine.apply, combine.among.apply
+
+    @kernel
+    def join(out: Any, tables: Any) -> None:
+        for part in range(1, len(tables)):
+            for at in range(u64(out.size)):
+                tables[0, at] = merge(tables[0, at], tables[part, at])
+        for at in range(u64(out.size)):
+            out[at] = apply(out[at], tables[0, at])
+
+    return join
+
+
 def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, parts: int) -> bool:
     """Stream each part of the items into a table of its own, then those into `out` in order."""
     wide, ids, (data, _, row) = accumulator(combine, out.dtype), slots.ids, items
@@ -139,10 +154,7 @@ def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, p
         return stream(0, 1, tables[p], ids[lo:hi], slots.n, slots.inner, data[lo * row :], 0, row)
 
     missed = any(run_parts(part, parts))
-    zeros = np.zeros(parts, np.int64)
-    _stream_for(combine, out.dtype)(
-        0, 1, out, zeros, 1, out.size, tables.ravel(), 0, tables.shape[1]
-    )
+    _joiner(combine)(out, tables)
     return missed
 
 
