@@ -16,7 +16,7 @@ import jitops as jo
 from benchmarks.regions import blobs
 
 WORKERS, WORKER_BYTES = 2, 400_000_000
-TILE, TILES, CHUNK = 160, 6, 192  # along each axis
+TILE, TILES, CHUNK = 160, 6, 120  # along each axis
 
 
 @contextlib.contextmanager

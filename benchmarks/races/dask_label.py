@@ -63,13 +63,13 @@ def against_dask_image(shape, side, neighbours):
     return Heat(ours, {"dask-image": theirs}, check)
 
 
-@row("dask label, 640 chunks against ten times 64", 10 / 13)
+@row("dask label, 320 chunks against ten times 32", 10 / 13)
 def ten_times_the_chunks():
     """The chunks are small, so that the graph and the scheduler take most of the time."""
     import jitops.dask
 
-    image = blobs((1280, 128, 128))
-    few, many = (_zarr_to_zarr(jitops.dask.label, x, (32,) * 3) for x in (image[:128], image))
+    image = blobs((640, 128, 128))
+    few, many = (_zarr_to_zarr(jitops.dask.label, x, (32,) * 3) for x in (image[:64], image))
     return Heat(
         many,
         {"ten of a tenth": lambda: [few() for _ in range(10)]},
