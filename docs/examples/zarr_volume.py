@@ -15,7 +15,7 @@ import jitops.dask
 
 def write_volume(path):
     """Smoothed noise, standing in for a microscope's stack."""
-    noise = da.random.default_rng(0).standard_normal((128, 256, 256), np.float32, chunks=128)
+    noise = da.random.default_rng(0).normal(size=(128, 256, 256), chunks=128).astype(np.float32)
     noise.map_overlap(ndimage.gaussian_filter, sigma=3, depth=12, boundary="reflect").to_zarr(path)
 
 

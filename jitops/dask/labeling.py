@@ -22,6 +22,7 @@ from jitops.dask.numbering import Numbers, join, paint, rank_slab
 from jitops.dask.seams import Job, crossings, stitch, survey
 from jitops.regions.links import Step, rank_of, steps_of, steps_within
 from jitops.regions.numbering import dtype_for
+from jitops.regions.words import as_background
 
 
 def _counts(numbers: Numbers, shape: Shape, meta: Array) -> Array:
@@ -173,7 +174,7 @@ def label(
     rising = sorted(range(ndim), key=spatial.__getitem__)
     steps = frozenset(tuple(step[k] for k in rising) for step in steps if any(step))
     wraps = [bool(each) for each in np.broadcast_to(wrap, ndim)[rising]]
-    background = background.item() if hasattr(background, "item") else background
+    background = as_background("background", background)
     rest = (bool(by_value), background, labels_dtype, count_meta)
     if not spatial:  # each element is an image
         labels, counts = _label_stack(image[..., None], steps, [False], *rest)

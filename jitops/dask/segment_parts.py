@@ -32,7 +32,7 @@ from jitops.dask.merges import (
 class Segments(NamedTuple):
     """Where a chunk's items go."""
 
-    count: int
+    number: int
     axis: int
     mode: str
     deterministic: bool
@@ -41,7 +41,7 @@ class Segments(NamedTuple):
 
     def reduce(self, function: Callable[..., Array], data: Array, ids: Array) -> Array:
         options = {"axis": self.axis, "mode": self.mode, "deterministic": self.deterministic}
-        return function(data, ids, self.count, **options)
+        return function(data, ids, self.number, **options)
 
     def spread(self, table: Array, ids: Array) -> Array:
         """Each item's entry of `table`."""
@@ -50,18 +50,18 @@ class Segments(NamedTuple):
     def sizes(self, data: Array, ids: Array) -> Array:
         """The number of items in each segment, shaped to broadcast against a result."""
         ones = array_module(ids).ones(ids.shape, np.bool_)
-        sizes = scatter.segment_sum(ones, ids, self.count, mode=self.mode)
-        return sizes.reshape(self.count, *(1,) * (data.ndim - self.axis - ids.ndim))
+        sizes = scatter.segment_sum(ones, ids, self.number, mode=self.mode)
+        return sizes.reshape(self.number, *(1,) * (data.ndim - self.axis - ids.ndim))
 
     def check(self, ids: Array) -> None:
         """Refuse an id out of range, naming its place in the whole array."""
-        bad = np.argwhere(((ids < 0) | (ids >= self.count)).reshape(ids.shape or 1))[:1].tolist()
+        bad = np.argwhere(((ids < 0) | (ids >= self.number)).reshape(ids.shape or 1))[:1].tolist()
         if bad:
             place = ", ".join(
                 str(at + start) for at, start in zip(bad[0], self.origin, strict=False)
             )
             value = int(ids[tuple(bad[0][: ids.ndim])])
-            raise IndexError(f"segment_ids[{place}] must be in [0, {self.count}), got {value}")
+            raise IndexError(f"segment_ids[{place}] must be in [0, {self.number}), got {value}")
 
 
 class Reduction(NamedTuple):
@@ -202,6 +202,6 @@ def shares(
     result = finished(np.where(wholes == 0, 0, _terms(data, ids, segments, top) / wholes), dtype)
     if segments.mode != "drop":
         return result
-    valid = (ids >= 0) & (ids < segments.count)
+    valid = (ids >= 0) & (ids < segments.number)
     valid = valid.reshape(ids.shape + (1,) * (data.ndim - segments.axis - ids.ndim))
     return np.where(valid, result, fill)

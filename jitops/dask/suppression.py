@@ -100,17 +100,19 @@ def _exposed(bounds: Array, others: np.ndarray, options: Options) -> Array:
 def _overlapped(boxes: Array, bounds: Array, rows: Array, by: Array, options: Options) -> Array:
     """Those of `rows` whose overlap with one of the rows `by` may be above the threshold."""
     # No other metric is above the IoU.
-    measure = {"metric": "ios" if options.metric == "ios" else "iou", "offset": options.offset}
+    metric, offset = "ios" if options.metric == "ios" else "iou", options.offset
     harmless = max(options.iou_threshold - _MARGIN, 0.0)
     hit, own_bounds = array_module(boxes).zeros(rows.size, np.bool_), bounds.take(rows, 1)
     # Narrow strips keep the pairs few; this many boxes in each balances that against the scans.
     by, size = by[np.argsort(bounds[0][by])], math.isqrt(8 * by.size)
     for at in range(0, by.size, size):
         strip = by[at : at + size]
-        near = np.flatnonzero(_touch(own_bounds, _hull(bounds.take(strip, 1)), options.offset))
+        near = np.flatnonzero(_touch(own_bounds, _hull(bounds.take(strip, 1)), offset))
         for start in range(0, near.size, step := max(_PAIRS // size, 1)):
             some = near[start : start + step]
-            overlaps = in_memory.box_iou(boxes[strip], boxes[rows[some]], **measure)
+            overlaps = in_memory.box_iou(
+                boxes[strip], boxes[rows[some]], metric=metric, offset=offset
+            )
             hit[some] |= ~(overlaps <= harmless).all(0)
     return rows[hit]
 

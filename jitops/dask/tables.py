@@ -65,7 +65,7 @@ def _of_shapes(runs: Runs, names: Collection[str], corner: Array) -> Table:
 def _of_image(runs: Runs, image: Array, names: set[str], origin: Shape, shape: Shape) -> Table:
     spread = ["var"] if names & {"var", "std"} else []
     found = measure(runs, image, ["sum", *spread, *names & {"min", "max", "argmin", "argmax"}])
-    table = {name: found[name] for name in ("sum", "min", "max") if name in found}
+    table: Table = {name: found[name] for name in ("sum", "min", "max") if name in found}
 
     def around(pivots: Array) -> tuple[Array, Array]:
         centres = geometry.paint(runs, pivots).reshape(image.shape)

@@ -91,6 +91,21 @@ def test_nan_and_signed_zeros_at_seams(dtype, background, rng):
     check(image, da.from_array(image, 3), by_value=True, background=background)
 
 
+def test_a_mask_with_no_background_keeps_its_two_values_apart():
+    image = np.array([0, 0, 1, 1, 1, 0], bool)
+    labels, _ = check(image, da.from_array(image, 2), by_value=True, background=None)
+    assert labels.tolist() == [1, 1, 2, 2, 2, 3]
+
+
+@pytest.mark.huge
+def test_positions_beyond_32_bits():
+    image = da.zeros((2049, 1024, 1024), bool, chunks=(256, 256, 256))
+    image[0, 0, 0] = image[-1, -1, -1] = True
+    labels, count = jd.label(image)
+    got = computed([labels[0, 0, 0], labels[-1, -1, -1], count])
+    assert got == [1, 2, 2]
+
+
 def test_fortran_ordered_chunks(rng):
     image = blobs(rng, (12, 14, 16))
     lazy = da.from_array(image, (5, 6, 7)).map_blocks(np.asfortranarray)
