@@ -11,10 +11,10 @@ from jitops._core.compile import REORDER, Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
+from jitops._core.prefetch import AHEAD, prefetch_row
 from jitops._core.threads import run_ranges
 from jitops._core.warp import block_sum, thread_count, thread_index, warp_sum
 from jitops.optim.dual_rules import best_dual, shrunk
-from jitops.scatter.prefetch import AHEAD, prefetch_row
 
 REPLAY = -1  # in place of a loss: add up the coefficients that the present duals stand for
 _ENTRIES_PER_THREAD = 4  # of a typical row, in the block that sweeps

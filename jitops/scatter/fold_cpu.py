@@ -13,10 +13,10 @@ import numpy as np
 
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
+from jitops._core.prefetch import PADDING, prefetch
 from jitops._core.threads import GRAIN, run_parts, run_ranges, threads_for
 from jitops.scatter.combine import ASSIGN, Combine, accumulator, identity
 from jitops.scatter.group_cpu import fold_groups, is_sparse
-from jitops.scatter.prefetch import PADDING, prefetch
 from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64

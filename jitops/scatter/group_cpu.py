@@ -13,9 +13,9 @@ import numpy as np
 
 from jitops._core.compile import Kernel, kernel
 from jitops._core.kinds import Array
+from jitops._core.prefetch import AHEAD, PADDING, prefetch, prefetch_row
 from jitops._core.threads import run_ranges
 from jitops.scatter.combine import ASSIGN, Combine, accumulator
-from jitops.scatter.prefetch import AHEAD, PADDING, prefetch, prefetch_row
 from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64

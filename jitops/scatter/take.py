@@ -13,10 +13,10 @@ from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense, require_memory
+from jitops._core.prefetch import AHEAD, prefetch_row
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.scatter.atomic_cuda import ROWS
-from jitops.scatter.prefetch import AHEAD, prefetch_row
 from jitops.scatter.slots import SURE_TO_FIT, Slots, locate
 
 Rule = Callable[[Any, Any], Any]

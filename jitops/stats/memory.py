@@ -11,11 +11,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jitops._core.compile import rule
+from jitops._core.prefetch import LINE, emit_prefetch
 
 STACK_ITEMS = 4096
 STREAMED = 128  # elements that one call prefetches, and the most that one streams
 STREAM_BYTES = 1 << 24  # a result this large would leave the caches before anything reads it
-_CACHE_LINE = 64
 _LATENCY = 256  # elements that pass while one is fetched
 _PIECE = 16  # bytes in one streaming store: the alignment that NumPy's arrays have
 
@@ -50,14 +50,9 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
     """Start to load `STREAMED` elements. This is only a hint, so they may lie past the end."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         first = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        read, keep, data = word(0), word(3), word(1)
-        for offset in range(0, STREAMED * array.dtype.bitwidth // 8, _CACHE_LINE):
-            line = builder.gep(builder.bitcast(first, cgutils.voidptr_t), [word(offset)])
-            builder.call(function, [line, read, keep, data])
+        for offset in range(0, STREAMED * array.dtype.bitwidth // 8, LINE):
+            emit_prefetch(builder, first, ir.IntType(32)(offset))
 
     return types.void(array, types.int64), build
 
