@@ -7,7 +7,9 @@
   lint      run ruff on all code and mypy on the package
   docs      build the manual into build/docs, running its examples and doctests
   race      race each op beside its peers: race [PATTERN] [--device cuda]
+  budgets   measure start-up, tiny calls, memory and growth against their limits
   asv       run an asv command: asv continuous main HEAD
+  smoke     run each asv benchmark once, to show that it works
   package   install a wheel and a git URL outside the checkout, and try them
 
 Further arguments go to the task's command.
@@ -27,6 +29,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 PROJECT = (ROOT / "pyproject.toml").read_text()
 GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
+# Too slow for the manual to run as it builds, or they start processes.
+UNPLOTTED_EXAMPLES = ("main_job", "train_digits", "train_words", "zarr_volume")
 TEST_TORCH = "torch==2.13.0"
 
 
@@ -104,6 +108,8 @@ def docs():
             "docs",
             folder,
         )
+    for script in UNPLOTTED_EXAMPLES:
+        run(development(), f"docs/examples/{script}.py", MPLBACKEND="agg")
 
 
 def race(*args):
@@ -112,11 +118,19 @@ def race(*args):
     run(python, "-m", "benchmarks.race", *args)
 
 
+def budgets(*args):
+    run(development(), "-m", "benchmarks.budgets", *args)
+
+
 def asv(*args):
     python = development()
     if not (Path.home() / ".asv-machine.json").exists():
         run(python, "-m", "asv", "machine", "--yes")
     run(python, "-m", "asv", *args)
+
+
+def smoke():
+    asv("run", "--python=same", "--quick", "--show-stderr", "--dry-run")
 
 
 def package():
@@ -132,7 +146,10 @@ def package():
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, quick, lint, docs, race, asv, package)}
+    tasks = {
+        task.__name__: task
+        for task in (demo, test, quick, lint, docs, race, budgets, asv, smoke, package)
+    }
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](*sys.argv[2:])

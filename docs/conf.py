@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jitops
 
 project = "jitops"
@@ -17,7 +19,11 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 napoleon_use_ivar = True
 doctest_global_setup = "import numpy as np\nimport jitops as jo"
-plot_pre_code = doctest_global_setup + "\nimport matplotlib.pyplot as plt"
+# Examples find their data from __file__, which the plot directive leaves unset.
+plot_pre_code = f"""{doctest_global_setup}
+import matplotlib.pyplot as plt
+__file__ = {str(Path(__file__).resolve().parent / "examples" / "example.py")!r}
+"""
 plot_formats = [("png", 110)]
 plot_html_show_formats = False
 plot_html_show_source_link = False

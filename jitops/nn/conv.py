@@ -143,7 +143,7 @@ class Conv2d(_Convolution):
 
     Attributes
     ----------
-    weight : Parameter of shape (out_channels, in_channels // groups, *kernel_size)
+    weight : Parameter of shape (out_channels, in_channels // groups, kernel height, kernel width)
     weight_v, weight_g : Parameter
         With `weight_norm`, in place of `weight`: the directions, of that shape, and the lengths,
         of shape (out_channels, 1, 1, 1) and at first 1.
@@ -232,7 +232,7 @@ class ConvTranspose2d(_Convolution):
 
     Attributes
     ----------
-    weight : Parameter of shape (in_channels, out_channels // groups, *kernel_size)
+    weight : Parameter of shape (in_channels, out_channels // groups, kernel height, kernel width)
     weight_v, weight_g : Parameter
         With `weight_norm`, in place of `weight`: the directions, of that shape, and the lengths,
         of shape (1, out_channels, 1, 1) and at first 1.

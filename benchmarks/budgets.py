@@ -1,0 +1,146 @@
+"""The targets that need no peer: start-up, tiny calls, memory, and growth with the input."""
+
+import argparse
+import functools
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+import tracemalloc
+
+import numpy as np
+
+import jitops as jo
+from benchmarks import boxes, regions, scatter, startup
+from benchmarks.race import keep_freed_memory, sample
+
+
+def report(name, value, unit, limit):
+    print(
+        f"{name:48} {value:8.2f} {unit:3} limit {limit:g}{'  missed' * (value > limit)}", flush=True
+    )
+
+
+def seconds_in_new_process(statement, setup):
+    program = f"import timeit; print(timeit.timeit({statement!r}, {setup!r}, number=1))"
+    return float(subprocess.check_output([sys.executable, "-c", program]))
+
+
+def start_up():
+    imports = [seconds_in_new_process("import jitops", "import numba") for _ in range(5)]
+    report("import jitops, after numba", statistics.median(imports), "s", 0.15)
+    for name, call in startup.FIRST_CALLS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            setup = startup.SETUP.format(folder=folder)
+            limit = 12 if name in ("nms", "label") else 5
+            report(f"first {name}, cold cache", seconds_in_new_process(call, setup), "s", limit)
+            report(f"first {name}, warm cache", seconds_in_new_process(call, setup), "s", 1)
+
+
+def jobs(n):
+    """A call of each op on about `n` values; NMS gets a box for every 100."""
+    side = round(n**0.5)
+    x = scatter.make_data(side, side)
+    flat, segments = x.ravel(), max(2, n // 100)
+    ids, table = scatter.make_ids(flat.size, segments), np.zeros(segments, np.float32)
+    mask = regions.blobs((side, side))
+    labels = jo.label(mask)[0]
+    corners, scores = boxes.objects(max(4, n // 100))[:2]
+    some = boxes.objects(side)[0]
+    call = functools.partial
+    return {
+        "nms": call(jo.nms, corners, scores, 0.5),
+        "box_iou": call(jo.box_iou, some, some),
+        "label": call(jo.label, mask),
+        "region_stats": call(jo.region_stats, labels, x),
+        "remove_small_regions": call(jo.remove_small_regions, labels, 3),
+        "scatter_add": call(jo.scatter_add, table, ids, flat),
+        "scatter_update": call(jo.scatter_update, table, ids, flat),
+        "gather": call(jo.gather, table, ids),
+        "segment_sum": call(jo.segment_sum, flat, ids, segments),
+        "segment_mean": call(jo.segment_mean, flat, ids, segments),
+        "moments": call(jo.moments, x, 1),
+        "layer_norm": call(jo.layer_norm, x),
+        "softmax": call(jo.softmax, x),
+        "polynomial_decay": call(jo.schedules.polynomial_decay(1.0, 100), ids),
+        "huber": call(jo.losses.huber, x, x),
+        "softmax_cross_entropy": call(jo.losses.softmax_cross_entropy, x, np.arange(side)),
+    }
+
+
+def microseconds(call):
+    call()
+    return 1e3 * statistics.median(timeit.repeat(call, number=1000, repeat=9))
+
+
+def tiny_calls():
+    for name, call in jobs(16).items():
+        report(f"{name} on 16 values", microseconds(call), "us", 10)
+    schedule, x = jo.schedules.polynomial_decay(1.0, 100, cycle=True), np.ones(8, np.float32)
+    report("a schedule on an int", microseconds(lambda: schedule(12345)), "us", 2)
+    variable = jo.Variable(x)
+    extra = microseconds(lambda: variable * variable) - microseconds(lambda: x * x)
+    report("recording an op", extra, "us", 5)
+
+
+def peak_bytes(call):
+    call()
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def memory():
+    call = functools.partial
+    report(
+        "nms, 1M boxes", peak_bytes(call(jo.nms, *boxes.objects(10**6)[:2], 0.5)) / 1e6, "MB", 500
+    )
+    for make in (regions.blobs, regions.noise):
+        mask = make((2048, 2048))
+        report(
+            f"label, {make.__name__}: peak / output",
+            peak_bytes(call(jo.label, mask)) / (4 * mask.size),
+            "x",
+            1.5,
+        )
+    for order in "CF":
+        x = scatter.make_data(2048, 2048).copy(order)
+        for name, job, output in (
+            ("moments", call(jo.moments, x, 1), 0),
+            ("layer_norm", call(jo.layer_norm, x), 1),
+            ("huber", call(jo.losses.huber, x, x), 0),
+            ("softmax_cross_entropy", call(jo.losses.softmax_cross_entropy, x, np.arange(2048)), 0),
+        ):
+            report(
+                f"{name}, {order} order: temporaries / input",
+                peak_bytes(job) / x.nbytes - output,
+                "x",
+                0.5,
+            )
+
+
+def growth():
+    small, large = jobs(10**6), jobs(10**7)
+    for name in small:
+        medians = []
+        for call in (small[name], large[name]):
+            call()
+            medians.append(statistics.median(sample(call, "cpu", 0.4)))
+        report(f"{name}: 10M values / 1M", medians[1] / medians[0], "x", 13)
+
+
+def main():
+    parts = {part.__name__: part for part in (start_up, tiny_calls, memory, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    keep_freed_memory()
+    for part in [parts[only]] if only else parts.values():
+        part()
+
+
+if __name__ == "__main__":
+    main()
