@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,8 @@ from dask.task_spec import Task, TaskRef
 
 from jitops._core.kinds import Array
 from jitops._core.threads import single_threaded
-from jitops.dask.arguments import Chunks
-from jitops.dask.reread import SUMMARIES, rereading
+from jitops.dask.arguments import Chunks, blocks
+from jitops.dask.reread import SUMMARIES, first, rereading
 
 FAN_IN = 4
 Call = tuple[Any, ...]
@@ -40,6 +41,11 @@ def _nothing(*_: Any) -> None:
     return None
 
 
+def _passes(x: da.Array) -> set[str]:
+    """The first passes that must end before the chunks of `x` can be made."""
+    return {name for name in x.dask.layers if name.startswith(SUMMARIES)}
+
+
 class Graph:
     """The tasks of one call: summaries of the chunks, and the arrays that are made from them.
 
@@ -49,7 +55,7 @@ class Graph:
     def __init__(self, op: str, *arguments: Any) -> None:
         self._op, self._token = op, tokenize(op, *arguments)
         self._inputs = [x for x in arguments if isinstance(x, da.Array)]
-        self._tasks: dict[Any, Task] = {}
+        self._tasks: dict[Any, Any] = {}
         self._counters: dict[str, Any] = defaultdict(itertools.count)
 
     def _name(self, stage: str) -> str:
@@ -72,6 +78,29 @@ class Graph:
         """Reduce `parts` by an associative function of two, in an order that never varies."""
         return self.tree("merge", parts, _merge_all, merge)
 
+    @functools.cached_property
+    def _layers_read(self) -> set[str]:
+        """The layers that the summaries take, once they read for themselves any early input.
+
+        An image that is measured by its own labels would otherwise be held from their first pass.
+        """
+        late = max(self._inputs, key=lambda x: len(_passes(x)))
+        early = {x.name: x.dask for x in self._inputs if _passes(late) - _passes(x)}
+        needs = {x.name for x in self._inputs}
+        if not early:
+            return needs
+        readers = {
+            key: task
+            for key, task in self._tasks.items()
+            if any(each[0] in early for each in task.dependencies)
+        }
+        gate = self.add("wait", _nothing, next(blocks(late)).ref)
+        graph = HighLevelGraph.merge(*early.values())
+        tasks, more = rereading(readers, graph, gate, tokenize(self._token))
+        # The wrapper hides the read, so that the scheduler runs the task beside its late chunk.
+        self._tasks |= tasks | {key: Task(key, first, tasks[key], None) for key in readers}
+        return needs | more
+
     def array(
         self,
         stage: str,
@@ -89,7 +118,9 @@ class Graph:
         keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
         tasks = {key: Task(key, _run, *call) for key, call in zip(keys, calls, strict=True)}
         gate = self.add("gate", _nothing, *reread_after) if reread_after else None
-        graph = HighLevelGraph.from_collections(summaries, self._tasks, self._inputs)
+        read, graph = self._layers_read, HighLevelGraph.merge(*(x.dask for x in self._inputs))
+        layers = {**graph.layers, summaries: MaterializedLayer(self._tasks)}
+        graph = HighLevelGraph(layers, {**graph.dependencies, summaries: read})
         if gate is None:
             needs = {summaries}
         else:

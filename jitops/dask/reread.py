@@ -82,7 +82,7 @@ def _owners(tasks: Nodes, repeated: Nodes) -> dict[Any, Any]:
     return {key: owners[key] if sizes[owners[key]] <= _MOST_FUSED else _SHARED for key in repeated}
 
 
-def _first(value: Any, _: None) -> Any:
+def first(value: Any, _: None) -> Any:
     return value
 
 
@@ -112,7 +112,7 @@ def rereading(
         if key not in names:
             private[owners[key]].append(node)
         elif repeated.keys().isdisjoint(repeated[key].dependencies):
-            result[node.key] = Task(node.key, _first, node, gate, _data_producer=node.data_producer)
+            result[node.key] = Task(node.key, first, node, gate, _data_producer=node.data_producer)
         else:
             result[node.key] = node
     for key, task in tasks.items():

@@ -94,6 +94,25 @@ def test_a_pipeline_holds_few_chunks_and_reads_once_for_each_pass(rng):
     assert source.most_alive <= 3
 
 
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda ops, x, labels: ops.region_stats(labels, x, properties="mean"),
+        lambda ops, x, labels: ops.segment_sum(x, labels, 500),
+        lambda ops, x, labels: ops.moments(x, weights=1.0 * labels),
+    ],
+    ids=["region_stats", "segment_sum", "moments"],
+)
+def test_an_image_is_not_held_until_its_own_labels_are_ready(measure, rng):
+    source = Source(blobs(rng, (96, 96)) + rng.random((96, 96)))
+    x = source.lazy(12)
+    got = computed(measure(jd, x, jd.label(x >= 1)[0]))
+    assert_same(got, measure(jo, source.values, jo.label(source.values >= 1)[0]), 1e-12)
+    assert source.most_alive <= 4
+    shuffled = x.rechunk((8, 24))  # whose reads serve several chunks each
+    assert_same(computed(measure(jd, shuffled, jd.label(x >= 1)[0])), got, 1e-12)
+
+
 def test_chunks_that_several_tasks_share_are_read_again_late(rng):
     source = Source(blobs(rng, (40, 400)))
     labels, _ = jd.label(source.lazy((20, 10)).rechunk((10, 20)))
