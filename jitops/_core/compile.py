@@ -38,6 +38,24 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class built_once:
+    """Like ``functools.cached_property``, under the compiler's lock.
+
+    In Python 3.11 that has a lock of its own, which a fork could leave held in the child.
+    """
+
+    def __init__(self, build: Callable[[Any], Any]) -> None:
+        self.build = build
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
+        with global_compiler_lock:
+            if (name := self.build.__name__) not in vars(instance):
+                vars(instance)[name] = self.build(instance)
+            return vars(instance)[name]
+
+
 class Bound(NamedTuple):
     """A function ready for Numba, and its cache key (None if it cannot be cached safely)."""
 
@@ -141,7 +159,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self.function, self._options = function, options
 
-    @functools.cached_property
+    @built_once
     def dispatcher(self) -> Any:
         function, key = bind(self.function, self._options)
         dispatcher = numba.jit(function, nopython=True, **self._options)

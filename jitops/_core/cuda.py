@@ -18,7 +18,7 @@ import numpy as np
 
 from jitops._core import devices
 from jitops._core.cache import DiskCache
-from jitops._core.compile import bind
+from jitops._core.compile import bind, built_once
 from jitops._core.fingerprint import Deferred
 
 WARP = 32
@@ -90,7 +90,7 @@ class CudaKernel:
     def __init__(self, function: Callable[..., None], max_threads: int | None) -> None:
         self.function, self.max_threads = function, max_threads
 
-    @functools.cached_property
+    @built_once
     def dispatcher(self) -> Any:
         module = compiler()
         function, key = bind(self.function, self.max_threads, sys.modules["numba_cuda"].__version__)

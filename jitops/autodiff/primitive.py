@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.boundary import Boundary, Role
+from jitops._core.compile import built_once
 from jitops._core.dispatch import Variants, eagerly
 from jitops._core.kinds import Traced, is_cupy
 from jitops.autodiff.tape import Node, is_float
@@ -144,7 +145,7 @@ class Primitive(Variants):
                 arrays.append(arg if passive else boundary.take(name, arg, Role.KEEP_HALF))
             return boundary.give(self(*arrays, **options), named[0][0])
 
-    @functools.cached_property
+    @built_once
     def _parameters(self) -> list[str]:
         try:
             parameters = inspect.signature(self.cpu).parameters.values()

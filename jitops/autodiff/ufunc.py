@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 
 from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
 from jitops._core.checks import common_shape
-from jitops._core.compile import kernel, rule
+from jitops._core.compile import built_once, kernel, rule
 from jitops._core.dispatch import eagerly, to_device
 from jitops._core.fingerprint import attributes_read, globals_read, is_versioned
 from jitops._core.kinds import Array, Traced, kind_of
@@ -153,7 +153,7 @@ class Elementwise:
     def _chain_rule(position: int, slope: Any) -> Any:
         return slope and (lambda g, out, *args: unbroadcast(g * slope(*args), args[position]))
 
-    @functools.cached_property
+    @built_once
     def _rule(self) -> Any:
         return _frozen(self.function)
 
@@ -244,7 +244,7 @@ class _Slope(Elementwise):
         self._component = component
         self._primitive.defvjp_joint(self._traced_rule)
 
-    @functools.cached_property
+    @built_once
     def _rule(self) -> Any:
         whole, component = _frozen(self.function), self._component
         return whole if component is None else rule(lambda *args: whole(*args)[component])
