@@ -20,7 +20,7 @@ def test_the_stored_objects_load(device):
     assert device.get(objects["episodes"].lengths()).tolist() == [1, 1]
     assert device.get(objects["episodes"].read())[0]["x"][:, 0].tolist() == [5, 6]
     assert device.get(objects["history"].read()).tolist() == [[1, 2]]
-    assert device.get(objects["memory"].query([[0.0, 1.0]]))[0].tolist() == [2]
+    assert device.get(objects["memory"].query([[0.0, 1.0]]))[0].tolist() == [[2, 1]]
     assert device.get(objects["average"].read()).tolist() == [0, 4]
     assert device.get(objects["top"].best(2))[0].tolist() == [3, 1]
     assert (objects["moments"].mean, objects["moments"].var) == (2, 1)
