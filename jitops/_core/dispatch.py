@@ -173,8 +173,7 @@ class Variants:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         for arg in args:
-            kind = NUMPY if type(arg) is np.ndarray else kind_of(arg)
-            if kind is NUMPY:
+            if type(arg) is np.ndarray or (kind := kind_of(arg)) is NUMPY:
                 break
             if kind is not None:
                 with arg.device:
