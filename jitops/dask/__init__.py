@@ -6,9 +6,7 @@ Every function here is lazy: it checks its arguments, builds a task graph and re
 try:
     import dask.array as _  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        'jitops.dask needs Dask: install jitops with its "dask" extra, pip install "jitops[dask]"'
-    ) from error
+    raise ImportError('jitops.dask needs Dask: install jitops with its "dask" extra') from error
 
 from jitops.dask.labeling import label
 from jitops.dask.regions import region_stats, remove_small_regions

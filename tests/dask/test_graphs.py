@@ -202,4 +202,4 @@ def test_without_dask_the_import_names_the_extra():
         except ImportError as error:
             print(error)
     """
-    assert 'pip install "jitops[dask]"' in run_python(program)
+    assert 'its "dask" extra' in run_python(program)
