@@ -1,3 +1,4 @@
+import doctest
 from pathlib import Path
 
 import jitops
@@ -18,6 +19,7 @@ default_role = "py:obj"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 napoleon_use_ivar = True
+doctest_default_flags = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
 doctest_global_setup = "import numpy as np\nimport jitops as jo"
 # Examples find their data from __file__, which the plot directive leaves unset.
 plot_pre_code = f"""{doctest_global_setup}

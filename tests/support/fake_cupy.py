@@ -172,9 +172,9 @@ class ndarray:
         return _function(function.__name__)(*args, **options)
 
     def __dlpack__(self, *, stream=None, **options):
-        return (self._host if self._host.flags.writeable else self._host.copy()).__dlpack__(
-            **options
-        )
+        # CuPy has no read-only arrays. The copy must outlive the export, as CuPy's memory would.
+        self._exported = self._host if self._host.flags.writeable else self._host.copy()
+        return self._exported.__dlpack__(**options)
 
     def __dlpack_device__(self):
         return self._host.__dlpack_device__()
