@@ -130,7 +130,8 @@ def asv(*args):
 
 
 def smoke():
-    asv("run", "--python=same", "--quick", "--show-stderr", "--dry-run")
+    asv("check", "--python=same")
+    run(development(), "-m", "benchmarks.smoke")
 
 
 def package():
