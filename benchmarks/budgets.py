@@ -35,7 +35,7 @@ def start_up():
     report("import jitops, after numba", statistics.median(imports), "s", 0.15)
     for name, call in startup.FIRST_CALLS.items():
         with tempfile.TemporaryDirectory() as folder:
-            setup = startup.SETUP.format(folder=folder)
+            setup = startup.PREAMBLE.format(folder=folder)
             limit = 12 if name in ("nms", "label") else 5
             report(f"first {name}, cold cache", seconds_in_new_process(call, setup), "s", limit)
             report(f"first {name}, warm cache", seconds_in_new_process(call, setup), "s")

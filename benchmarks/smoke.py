@@ -26,7 +26,9 @@ def run(owner):
     """Run the benchmarks of a module or of a class's instance; return how many ran."""
     names = [name for name in dir(owner) if name.startswith(PREFIXES)]
     count = 0
-    for args in combinations(owner) if names else ():
+    cached = [owner.setup_cache()] if hasattr(owner, "setup_cache") else []
+    for params in combinations(owner) if names else ():
+        args = (*cached, *params)
         try:
             getattr(owner, "setup", lambda *_: None)(*args)
         except NotImplementedError:  # no GPU

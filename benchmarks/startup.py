@@ -12,7 +12,7 @@ FIRST_CALLS = {
     "moments": "jo.moments(x, 1)",
     "huber": "jo.losses.huber(x, x)",
 }
-SETUP = """
+PREAMBLE = """
 import os
 os.environ["JITOPS_CACHE_DIR"] = {folder!r}
 import numpy as np
@@ -36,7 +36,7 @@ class FirstCall:
 
     def setup(self, op, cache):
         self.folder = tempfile.TemporaryDirectory()
-        self.start = SETUP.format(folder=self.folder.name if cache == "warm" else "")
+        self.start = PREAMBLE.format(folder=self.folder.name if cache == "warm" else "")
         if cache == "warm":
             subprocess.run([sys.executable, "-c", self.start + FIRST_CALLS[op]], check=True)
 
