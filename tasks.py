@@ -139,7 +139,8 @@ def package():
         scratch = Path(name)
         run(development(), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", scratch, ROOT)
         wheel = next(scratch.glob("*.whl"))
-        for i, source in enumerate([wheel.as_uri(), f"git+{ROOT.as_uri()}"]):
+        repository = ROOT.as_uri().replace("file://", "git+file://localhost")  # pip wants a host
+        for i, source in enumerate([wheel.as_uri(), repository]):
             python = environment(scratch / f"env{i}", [f"jitops @ {source}"])
             run(python, "-I", ROOT / "tests" / "installed.py", cwd=scratch)
             run(python, "-m", "pip", "install", "--quiet", f"jitops[examples] @ {source}")
