@@ -42,6 +42,13 @@ def dense(x: Array, dtype: Any = None) -> Array:
     return np.array(x, dtype=dtype, order="C")
 
 
+def unexpanded(x: Array) -> Array:
+    """The memory of a broadcast view, with length 1 on each axis that it only repeats."""
+    if 0 not in x.strides:
+        return x
+    return x[tuple(slice(None if stride else 1) for stride in x.strides)]
+
+
 def float_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype of a float result: the widest float among `dtypes`, or float64 if there is none."""
     best = None

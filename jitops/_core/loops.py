@@ -17,7 +17,7 @@ from jitops._core.compile import REORDER, Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module, kind_of
-from jitops._core.layout import dense, empty
+from jitops._core.layout import dense, empty, unexpanded
 from jitops._core.threads import run_ranges
 from jitops._core.warp import block_sum, thread_count, thread_index
 
@@ -76,8 +76,7 @@ def _plan(shape: tuple[int, ...], operands: Sequence[Any]) -> _Plan:
             flat.append(x)
             shapes.append(None)
             continue
-        if 0 in x.strides:  # a broadcast view: read its memory, not its expansion
-            x = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+        x = unexpanded(x)
         flat.append(dense(x).ravel())
         shapes.append(x.shape)
     return _Plan(*_merge_axes(shape, tuple(shapes)), flat)
@@ -273,7 +272,7 @@ def map_rule(
     if size <= _SMALL and (plain := _plain_plan(shape, operands)):
         pattern, flat = plain
         out = np.empty(shape, dtype)
-        loop = _cpu_loop(_CPU_MAP, function, pattern).dispatcher
+        loop = _cpu_loop(_CPU_MAP, function, pattern)
         loop(0, size, (size,), (1,) * len(flat), out.ravel(), *flat)
         return out
     if _all_fortran(operands, shape):
@@ -293,7 +292,7 @@ def sum_rule(
     size = math.prod(shape)
     if size <= _SMALL and (plain := _plain_plan(shape, operands)):
         pattern, flat = plain
-        loop = _cpu_loop(_CPU_SUM, function, pattern).dispatcher
+        loop = _cpu_loop(_CPU_SUM, function, pattern)
         total = np.empty(1)
         loop(0, 1, size, (size,), (1,) * len(flat), np.dtype(dtype).type(0), total, *flat)
         return total.reshape(())

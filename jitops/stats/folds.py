@@ -14,7 +14,7 @@ import numpy as np
 from jitops._core.cuda import BLOCK, WARP, blocks_for
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense
+from jitops._core.layout import dense, unexpanded
 from jitops._core.threads import run_ranges
 from jitops.stats.arrange import Shape, reduction
 from jitops.stats.fold_loops import COLUMNS, ROWS, TEAMS, TILE, Fold, Moves, loop_for
@@ -135,8 +135,7 @@ def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tu
         if other is x:
             other, own = flat, shape
         elif isinstance(other, xp.ndarray):
-            if 0 in other.strides:  # a broadcast view: read its memory, not its expansion
-                other = other[tuple(slice(None if stride else 1) for stride in other.strides)]
+            other = unexpanded(other)
             other, own = dense(other).ravel(), other.shape
         operands.append(other)
         shapes.append(own)
@@ -146,7 +145,7 @@ def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tu
         results.append(out := xp.empty(plan.kept, dtype))
         outs.append(out.ravel())
     if xp is np and x.size <= PART:
-        plan.loop.dispatcher(*plan.whole, *outs, *operands)
+        plan.loop(*plan.whole, *outs, *operands)
     else:
         _run(x, plan, outs + operands)
     return tuple(results)

@@ -146,7 +146,7 @@ def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> 
             weight, bias = weight.repeat(call.repeats), bias.repeat(call.repeats)
         arrays = dense(weight).ravel(), dense(bias).ravel(), y.ravel(), stats.ravel()
         if xp is np and x.size <= TINY:  # where choosing threads would take longer than the work
-            loop = norm_rows.FORWARD[call.is_dense][0].dispatcher
+            loop = norm_rows.FORWARD[call.is_dense][0]
             loop(0, call.rows, 0, call.geometry, call.style, x.ravel(), *arrays)
         else:
             _forward_rows(x.ravel(), call, *arrays)
