@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.boundary import Boundary
-from jitops._core.kinds import CUPY, NUMPY, TORCH, Array, device_of, kind_of
+from jitops._core.boundary import Boundary, Role
+from jitops._core.checks import refuse_where
+from jitops._core.kinds import Array, device_of
+from jitops._core.transfer import moved, unshared_copy
 from jitops.autodiff import stop_gradient
-from jitops.autodiff.variable import plain
 
 Pattern = tuple[int | None, ...] | None
 """A shape in which None stands for any length; None itself stands for any shape."""
@@ -34,17 +35,6 @@ def fits(shape: tuple[int, ...], pattern: Pattern) -> bool:
         len(shape) == len(pattern)
         and all(m in (None, n) for n, m in zip(shape, pattern, strict=True))
     )
-
-
-def moved(x: Array, device: int) -> Array:
-    """A NumPy or CuPy array on `device`; `x` itself if it is there."""
-    return (kind_of(x) or NUMPY).to_device(x, device)
-
-
-def duplicate(x: Array, dtype: Any = None) -> Array:
-    """A C-contiguous copy of a NumPy or CuPy array, on its own device and not the current one."""
-    with Boundary([("x", x)]):
-        return x.astype(x.dtype if dtype is None else dtype, order="C")
 
 
 def overwrite(name: str, target: Array, values: Array) -> None:
@@ -78,18 +68,31 @@ def require_keys(
 
 
 def checked_array(name: str, value: Any, shape: Pattern, dtype: Any) -> Array:
-    """`value` as a NumPy or CuPy array that fits `shape` and converts to `dtype`."""
+    """`value` as a NumPy or CuPy array that fits `shape`, and that an array of `dtype` can hold.
+
+    It is already rounded if it has to be, so that writing it cannot fail.
+    """
     if not hasattr(value, "shape"):
         raise ValueError(f"{name} must be an array, got {type(value).__name__}")
     try:
-        array = plain(name, value)
+        with Boundary([(name, value)]) as boundary:
+            array = boundary.take(name, value, Role.CONSTANT | Role.KEEP_HALF)
+            if not fits(array.shape, shape):
+                raise ValueError(f"{name} must have shape {shape}, got shape {array.shape}")
+            return _rounded_for(name, array, np.dtype(dtype))
     except TypeError as error:
         raise ValueError(str(error)) from None
-    if not fits(array.shape, shape):
-        raise ValueError(f"{name} must have shape {shape}, got shape {array.shape}")
-    if not np.can_cast(array.dtype, dtype, "same_kind" if np.dtype(dtype).kind == "f" else "safe"):
-        raise ValueError(f"{name} must convert to {np.dtype(dtype)}, got dtype {array.dtype}")
-    return array
+
+
+def _rounded_for(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    if np.can_cast(array.dtype, dtype):
+        return array
+    if dtype.kind != "f":
+        raise ValueError(f"{name} must convert to {dtype}, got dtype {array.dtype}")
+    with np.errstate(all="ignore"):
+        rounded = array.astype(dtype)
+    refuse_where(name, array, np.isinf(rounded) & np.isfinite(array), f"fit in {dtype}")
+    return rounded
 
 
 def checked_number(name: str, value: Any) -> Any:
@@ -118,11 +121,7 @@ def checked_stream(name: str, value: Any, like: np.random.Generator) -> Any:
 
 
 def _copied(value: Any) -> Any:
-    if isinstance(value, np.random.Generator) or kind_of(value) is TORCH:
-        return copy.deepcopy(value)
-    if kind_of(value) in (NUMPY, CUPY):
-        return duplicate(value)
-    return value
+    return copy.deepcopy(value) if isinstance(value, np.random.Generator) else unshared_copy(value)
 
 
 def snapshot(state: Any) -> Any:

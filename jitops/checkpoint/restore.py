@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
@@ -13,6 +14,7 @@ import numpy as np
 from jitops._core.boundary import Boundary
 from jitops._core.devices import parse_device
 from jitops._core.kinds import NUMPY, Array, device_of, kind_of
+from jitops._core.transfer import moved
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.checkpoint.read import read_file
@@ -31,7 +33,7 @@ def _unwrapped(saved: Any, device: int) -> Any:
         return {key: _unwrapped(item, device) for key, item in saved.items()}
     if isinstance(saved, list | tuple):
         return type(saved)(_unwrapped(item, device) for item in saved)
-    return protocol.moved(saved, device) if isinstance(saved, np.ndarray) else saved
+    return saved if kind_of(saved) is None else moved(saved, device)
 
 
 def _is_value(target: Any) -> bool:
@@ -43,6 +45,18 @@ def _is_value(target: Any) -> bool:
     if isinstance(target, list | tuple):
         return all(map(_is_value, target))
     return target is None or isinstance(target, str | int | float | np.generic)
+
+
+def _in_class_of(target: Any, value: Any) -> Any:
+    """`value` as a ``defaultdict`` or a named tuple, say, if that is what it replaces."""
+    if isinstance(target, dict) and isinstance(value, dict):
+        new = copy.copy(target)
+        new.clear()
+        new.update({key: _in_class_of(target.get(key), item) for key, item in value.items()})
+        return new
+    if hasattr(target, "_fields") and isinstance(value, tuple) and len(value) == len(target):
+        return type(target)(*map(_in_class_of, target, value))
+    return value
 
 
 def _described(saved: Any) -> str:
@@ -94,7 +108,7 @@ class _Plan:
         if not _is_value(target):
             return self.add(target, saved, where)
         self._require(saved, object, where, "a value")
-        return _unwrapped(saved, self.device)
+        return _in_class_of(target, _unwrapped(saved, self.device))
 
     def _add_mapping(self, target: MutableMapping[Any, Any], saved: Any, where: str) -> None:
         self._require(saved, dict, where, "a dict")
@@ -122,7 +136,7 @@ class _Plan:
         kind = kind_of(target) or NUMPY
         if not kind.mutable:
             with Boundary([(where, target)]):
-                new = kind.wrap(protocol.moved(values, device_of(target)), target)
+                new = kind.wrap(moved(values, device_of(target)), target)
             return new.astype(target.dtype)
         protocol.require_writable(where, target)
         self.writes.append(partial(protocol.overwrite, where, target, values))

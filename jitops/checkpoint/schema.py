@@ -12,10 +12,9 @@ from urllib.parse import quote
 
 import numpy as np
 
-from jitops._core.devices import CPU
 from jitops._core.kinds import Array, kind_of
-from jitops.autodiff.variable import plain
-from jitops.checkpoint.protocol import has_state, moved
+from jitops._core.transfer import to_host
+from jitops.checkpoint.protocol import has_state
 
 VERSION = 1
 VERSION_ENTRY = "jitops_checkpoint_version"
@@ -54,7 +53,7 @@ class Encoder:
         if value is None:
             return {"type": "none"}
         if isinstance(value, str):
-            return {"type": "str", "value": str(value)}
+            return {"type": "str", "value": _text(value)}
         if isinstance(value, np.generic):
             return {"type": "scalar", "entry": self._store(np.asarray(value), where, entry)}
         if isinstance(value, bool):
@@ -99,13 +98,17 @@ class Encoder:
         name = entry = entry[:_NAME_LIMIT]
         while name in self.arrays:  # the keys 1 and "1", say
             name = f"{entry}#{len(self.arrays)}"
-        self.arrays[name] = moved(plain(where, value), CPU)
+        self.arrays[name] = to_host(where, value)
         return name
+
+
+def _text(value: str) -> str:
+    return str.__str__(value)  # for a member of an enum of strings, `str` would give its name
 
 
 def _key(key: Any, where: str) -> str | int:
     if isinstance(key, str):
-        return str(key)
+        return _text(key)
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return int(key)
     raise TypeError(f"the keys of {where} must be strings or integers, got {key!r}")

@@ -10,12 +10,10 @@ import numpy as np
 
 from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_int, as_real, require_integers
-from jitops._core.devices import CPU
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
 from jitops._core.randomness import generator
-from jitops.autodiff.variable import plain
-from jitops.checkpoint.protocol import moved
+from jitops._core.transfer import to_host
 from jitops.nn.layers import as_size, dropout, promoted, shape_of, sized
 from jitops.nn.module import Module
 from jitops.nn.parameter import Parameter, branch
@@ -38,7 +36,7 @@ class _Packing(NamedTuple):
 
 
 def _as_lengths(lengths: Any, time: int, batch: int) -> np.ndarray:
-    lengths = moved(plain("lengths", lengths), CPU)
+    lengths = to_host("lengths", lengths)
     require_integers("lengths", lengths)
     if lengths.shape != (batch,):
         raise ValueError(f"lengths must have shape ({batch},), got shape {lengths.shape}")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.transfer import duplicate, moved
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter
@@ -36,7 +37,7 @@ class Buffer:
 
     def move(self, device: int) -> None:
         if self.is_array:
-            self.value = protocol.moved(self.value, device)
+            self.value = moved(self.value, device)
 
     def planned_write(self, name: str, value: Any) -> Callable[[], None]:
         """Check that `value` fits, and return the call that writes it."""
@@ -49,7 +50,7 @@ class Buffer:
         return partial(protocol.overwrite, name, self.value, array)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Buffer:
-        return Buffer("buffer", protocol.duplicate(self.value) if self.is_array else self.value)
+        return Buffer("buffer", duplicate(self.value) if self.is_array else self.value)
 
 
 def value_of(member: Any) -> Any:

@@ -12,7 +12,8 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, as_real
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, detach
-from jitops.checkpoint.protocol import duplicate, overwrite
+from jitops._core.transfer import duplicate
+from jitops.checkpoint.protocol import overwrite
 from jitops.nn.layers import constant, shape_of
 from jitops.nn.module import Module
 from jitops.stats import batch_norm, layer_norm, moments

@@ -14,9 +14,10 @@ from jitops._core.devices import CPU, device_name
 from jitops._core.kinds import Array, device_of
 from jitops._core.layout import require_memory
 from jitops._core.randomness import generator
+from jitops._core.transfer import duplicate, moved
 from jitops.autodiff.tape import Leaf
 from jitops.autodiff.variable import Variable, plain
-from jitops.checkpoint.protocol import Pattern, duplicate, fits, moved, overwrite
+from jitops.checkpoint.protocol import Pattern, fits, overwrite
 
 Initializer = Callable[[np.random.Generator, tuple[int, ...]], Array]
 

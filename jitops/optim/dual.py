@@ -16,7 +16,7 @@ from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense, empty, float_dtype
 from jitops._core.loops import map_rule, sum_rule
 from jitops._core.randomness import generator
-from jitops.checkpoint.protocol import moved
+from jitops._core.transfer import moved
 from jitops.optim import dual_rules as rules
 from jitops.optim.dual_kernels import REPLAY, Rows, outputs, squared_norms, sweep
 

@@ -14,6 +14,7 @@ from jitops._core.checks import as_finite, as_positive
 from jitops._core.compile import rule
 from jitops._core.kinds import Array, array_module, detach, device_of
 from jitops._core.loops import sum_rule
+from jitops._core.transfer import duplicate, moved
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter
 from jitops.optim.fused import Pair, by_path, distinct
@@ -148,7 +149,7 @@ class Optimizer(abc.ABC):
         for i, array in enumerate(slots.arrays):
             beside = type(array) is type(x) is np.ndarray or device_of(array) == device_of(x)
             if array.dtype != x.dtype or not beside:
-                slots.arrays[i] = protocol.moved(array, device_of(x)).astype(x.dtype, copy=False)
+                slots.arrays[i] = moved(array, device_of(x)).astype(x.dtype, copy=False)
         slots.steps += 1
         return slots
 
@@ -175,7 +176,7 @@ class Optimizer(abc.ABC):
         params = {
             path: {
                 "steps": slots.steps,
-                **dict(zip(self._slot_names, map(protocol.duplicate, slots.arrays), strict=True)),
+                **dict(zip(self._slot_names, map(duplicate, slots.arrays), strict=True)),
             }
             for path, slots in self._slots.items()
             if path in present
@@ -217,5 +218,5 @@ class Optimizer(abc.ABC):
         for key in self._slot_names:
             array = protocol.checked_array(f"{name}[{key!r}]", saved[key], shape, np.float64)
             shape = array.shape
-            arrays.append(protocol.moved(protocol.duplicate(array), device))
+            arrays.append(moved(duplicate(array), device))
         return Slots(protocol.checked_count(f"{name}['steps']", saved["steps"]), arrays)

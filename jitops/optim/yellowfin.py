@@ -13,6 +13,7 @@ from jitops._core.checks import as_bool, as_int
 from jitops._core.compile import rule
 from jitops._core.devices import CPU
 from jitops._core.kinds import Array
+from jitops._core.transfer import moved
 from jitops.checkpoint import protocol
 from jitops.optim.descent import as_decay_rate
 from jitops.optim.fused import Pair
@@ -196,4 +197,4 @@ class YellowFin(Optimizer):
         protocol.checked_count("tuner['count']", tuner.count)
         window = protocol.checked_array("window", rest.pop("window"), self._window.shape, float)
         super().load_state_dict(rest)
-        self._tuner, self._window[:] = tuner, protocol.moved(window, CPU)
+        self._tuner, self._window[:] = tuner, moved(window, CPU)

@@ -12,8 +12,10 @@ import numpy as np
 from jitops._core import devices
 from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
 from jitops._core.checks import as_int, require_integers
-from jitops._core.kinds import CUPY, NUMPY, Array, array_module, device_of, is_cupy
-from jitops._core.layout import cast, require_memory
+from jitops._core.kinds import Array, array_module, device_of
+from jitops._core.layout import require_memory
+from jitops._core.transfer import moved
+from jitops.checkpoint import protocol
 from jitops.scatter.slots import require_in_range
 
 ARRAYS = Role.CONSTANT | Role.KEEP_HALF  # the role of what is stored
@@ -87,7 +89,7 @@ class Buffer:
     """A base for classes whose state is named arrays on one device."""
 
     def __init__(self, device: str) -> None:
-        self._anchor = NUMPY.to_device(np.zeros(1), devices.parse_device(device))
+        self._anchor = moved(np.zeros(1), devices.parse_device(device))
         self._state: dict[str, Any] = {}
         self._ranges: dict[str, tuple[int, int]] = {}  # that loaded integers must keep to
 
@@ -116,42 +118,35 @@ class Buffer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the whole state, as NumPy or CuPy arrays by name."""
-        with self._crossing():
-            return {
-                name: copy.deepcopy(x) if isinstance(x, np.random.Generator) else x.copy()
-                for name, x in self._state.items()
-            }
+        return protocol.snapshot(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in the `state_dict` of a buffer of the same sizes, from any device.
 
         Raises `ValueError`, with nothing changed, if a key, a shape or a dtype differs.
         """
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must be a dict, got {type(state).__name__}")
-        if state.keys() != self._state.keys():
-            raise ValueError(f"state must have the keys {list(self._state)}, got {list(state)}")
+        protocol.require_keys("state", state, self._state)
         with self._crossing():
             loaded = {name: self._checked(name, state[name]) for name in self._state}
             for name, value in loaded.items():
-                if isinstance(value, np.random.Generator):
-                    self._state[name] = value
+                own = self._state[name]
+                if not isinstance(own, np.random.Generator):
+                    own[...] = value
+                elif type(own.bit_generator) is type(value.bit_generator):
+                    own.bit_generator.state = value.bit_generator.state  # it may be the caller's
                 else:
-                    self._state[name][...] = value
+                    self._state[name] = copy.deepcopy(value)
 
     def _checked(self, key: str, value: Any) -> Any:
         name, own = f"state[{key!r}]", self._state[key]
         if isinstance(own, np.random.Generator):
             if not isinstance(value, np.random.Generator):
                 raise ValueError(f"{name} must be a Generator, got {type(value).__name__}")
-            return copy.deepcopy(value)
-        if not (isinstance(value, np.ndarray) or is_cupy(value)):
-            raise ValueError(f"{name} must be a NumPy or CuPy array, got {type(value).__name__}")
-        require_shape(name, value, own.shape)
-        if value.dtype.newbyteorder("=") != own.dtype:
+            return value
+        value = protocol.checked_array(name, value, own.shape, np.float64)
+        if value.dtype != own.dtype:
             raise ValueError(f"{name} must have dtype {own.dtype}, got {value.dtype}")
-        kind = CUPY if is_cupy(value) else NUMPY
-        value = cast(kind.to_device(value, device_of(own)), own.dtype)
+        value = moved(value, device_of(own))
         if key in self._ranges:
             require_between(name, value, *self._ranges[key])
         return value

@@ -11,6 +11,7 @@ from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import as_finite, as_int, as_positive, one_of
 from jitops._core.kinds import Array, array_module, detach
 from jitops._core.layout import as_float, cast
+from jitops._core.randomness import generator
 from jitops.scatter import gather, scatter_update, segment_sum
 from jitops.state.base import Buffer, as_dtype, as_indices, require_shape, take
 from jitops.state.rows import require_finite
@@ -84,7 +85,7 @@ class KeyValueMemory(Buffer):
         self._labels = self._allocate("labels", (size,), np.int64, _BLANK, self.num_labels - 1)
         self._ages = self._allocate("ages", (size,), np.int64, most=2**63 - 1)
         self._recent = self._allocate("recent", (self.num_labels,), np.int64, _BLANK, size - 1)
-        self._state["rng"] = np.random.default_rng(rng)
+        self._state["rng"] = generator(rng)
 
     def _queries(self, boundary: Boundary, queries: Array, role: int = Role.CONSTANT) -> Array:
         queries = take(boundary, "queries", queries, role)

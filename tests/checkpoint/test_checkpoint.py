@@ -1,3 +1,5 @@
+import collections
+import enum
 import json
 import os
 import signal
@@ -324,3 +326,64 @@ def test_state_objects_go_on_where_they_stopped(path, device, rng):
     np.testing.assert_equal(contents(loaded), contents(run))
     if device.name == "cpu":
         np.testing.assert_equal(contents(advance(loaded, second)), contents(advance(run, second)))
+
+
+def test_a_generator_that_a_memory_shares_stays_shared(path):
+    def make(seed):
+        rng = np.random.default_rng(seed)
+        return {"rng": rng, "memory": jo.state.KeyValueMemory(4, 2, 9, rng=rng)}
+
+    def advance(run):
+        for label in range(9):
+            run["memory"].update(run["rng"].normal(size=(1, 2)), [label])
+        return run
+
+    run = advance(make(0))
+    jo.save(path, run)
+    resumed = jo.load(path, make(1))
+    np.testing.assert_equal(contents(advance(resumed)), contents(advance(run)))
+
+
+DTYPES = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()
+
+
+@pytest.mark.parametrize("saved", DTYPES)
+def test_every_dtype_loads_into_every_other_or_is_refused(path, device, saved):
+    kind = np.dtype(saved).kind
+    limits = None if kind == "b" else (np.finfo if kind == "f" else np.iinfo)(saved)
+    x = np.array([0, 1, limits.min, limits.max] if limits else [0, 1], saved)
+    jo.save(path, [device.put(np.ones(1)), device.put(x.astype(x.dtype.newbyteorder()))])
+    assert repr(jo.load(path)[1]) == repr(x)
+    for dtype in map(np.dtype, DTYPES):
+        into = device.put([np.zeros(1), np.zeros(x.shape, dtype)])
+        with np.errstate(all="ignore"):
+            want = x.astype(dtype)
+        if np.isfinite(want).all() if dtype.kind == "f" else np.can_cast(saved, dtype):
+            np.testing.assert_array_equal(device.get(jo.load(path, into))[1], want)
+        else:
+            with pytest.raises(ValueError, match=rf"into\[1\] must (convert to|fit in) {dtype}"):
+                jo.load(path, into)
+            assert not any(each.any() for each in device.get(into))
+
+
+def test_rounding_on_loading_keeps_infinity_and_never_raises(path):
+    jo.save(path, np.array([np.inf, np.nan, 1e-300]))
+    with np.errstate(all="raise"):
+        np.testing.assert_equal(jo.load(path, np.ones(3, np.float16)), [np.inf, np.nan, 0])
+
+
+def test_subclasses_of_plain_values(path):
+    Mode = enum.Enum("Mode", {"FAST": "fast"}, type=str)
+    Best = collections.namedtuple("Best", "epoch loss")
+    jo.save(path, {"modes": {Mode.FAST: Mode.FAST}, "seen": {"a": [1]}, "best": Best(3, 0.5)})
+    run = jo.load(path, {"modes": None, "seen": collections.defaultdict(list), "best": Best(0, 0)})
+    assert run["modes"] == {"fast": "fast"} and run["best"].epoch == 3
+    assert (run["seen"]["a"], run["seen"]["b"]) == ([1], [])
+
+
+def test_a_torch_module_loads_through_its_tensors(path):
+    torch = pytest.importorskip("torch")
+    saved, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    jo.save(path, {"model": saved.state_dict()})
+    jo.load(path, {"model": other.state_dict()})
+    assert torch.equal(saved.weight, other.weight)

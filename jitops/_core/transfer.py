@@ -1,0 +1,37 @@
+"""Copies of arrays, on their own device or another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jitops._core.boundary import Boundary, Role
+from jitops._core.devices import CPU
+from jitops._core.kinds import CUPY, NUMPY, TORCH, Array, kind_of
+
+
+def moved(x: Array, device: int) -> Array:
+    """A NumPy or CuPy array on `device`; `x` itself if it is there."""
+    return (kind_of(x) or NUMPY).to_device(x, device)
+
+
+def to_host(name: str, value: Any) -> Array:
+    """`value`, of any kind, as a NumPy array, read on the stream of its own library."""
+    with Boundary([(name, value)]) as boundary:
+        return moved(boundary.take(name, value, Role.CONSTANT | Role.KEEP_HALF), CPU)
+
+
+def duplicate(x: Array, dtype: Any = None) -> Array:
+    """A C-contiguous copy of a NumPy or CuPy array, on its own device and not the current one."""
+    dtype = x.dtype if dtype is None else dtype
+    if kind_of(x) is not CUPY:
+        return x.astype(dtype, order="C")
+    with x.device:
+        return x.astype(dtype, order="C")
+
+
+def unshared_copy(value: Any) -> Any:
+    """A copy, of the same kind, of an array that can change in place; anything else as it is."""
+    kind = kind_of(value)
+    if kind is TORCH:
+        return value.detach().clone()
+    return duplicate(value) if kind in (NUMPY, CUPY) else value
