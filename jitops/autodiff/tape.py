@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any, TypeAlias
@@ -61,6 +62,54 @@ class Leaf(Node):
 
 Source: TypeAlias = tuple[Node, int]
 """A node, and which of its results is meant."""
+
+
+def _owner(x: Array) -> Any:
+    """The array that `x` is a view of, or `x` itself."""
+    while hasattr(base := getattr(x, "base", None), "base"):
+        x = base
+    return x
+
+
+class _Overwrites:
+    """The memory that ops have changed in place while the tape may still refer to it."""
+
+    def __init__(self) -> None:
+        self.ops: set[Any] = set()  # the primitives that stand for them; no rule reads the memory
+        # By the owner's id: a weak reference, and the numbers of its last and last recorded write.
+        self.latest: dict[int, list[Any]] = {}
+
+    def note(self, x: Array, *, recorded: bool) -> None:
+        """Call this after writing to `x`, and before recording the write."""
+        key = id(owner := _owner(x))
+        if key not in self.latest:
+            self.latest[key] = [weakref.ref(owner, lambda _: self.latest.pop(key, None)), -1, -1]
+        entry = self.latest[key]
+        entry[1] = next(_numbers)
+        if recorded:
+            entry[2] = entry[1]
+
+    def _since(self, x: Any, maker: Node) -> bool:
+        entry = self.latest.get(id(_owner(x)))
+        # A leaf's values may change between steps. Only a recorded write gives it a successor.
+        return entry is not None and entry[1 + isinstance(maker, Leaf)] > maker.number
+
+    def require_intact(self, node: Node) -> None:
+        if node.primitive in self.ops:
+            return
+        outs = node.out if type(node.out) is tuple else (node.out,)
+        if any(self._since(x, node) for x in (*node.args, *outs)) or any(
+            parent and self._since(x, parent[0])
+            for x, parent in zip(node.args, node.parents, strict=True)
+        ):
+            raise RuntimeError(
+                f"the gradient of {node.primitive.__name__} may need values that thin_stack_set "
+                "has overwritten: until its last write, read a stack only with thin_stack_get"
+                f"{node.where()}"
+            )
+
+
+overwrites = _Overwrites()
 
 
 def reachable(roots: Iterable[Node], targets: Collection[Node] = ()) -> tuple[list[Node], bool]:
@@ -137,6 +186,8 @@ def is_float(x: Any) -> bool:
 def _apply_rule(
     node: Node, slots: dict[int, Array], needed: list[bool], trace: Any
 ) -> list[tuple[int, Array]]:
+    if overwrites.latest:
+        overwrites.require_intact(node)
     args, out = node.args, node.out
     if trace:
         args = [trace(x, p) if p else x for x, p in zip(args, node.parents, strict=True)]

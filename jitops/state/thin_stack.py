@@ -1,8 +1,9 @@
 """The thin stack of Bowman et al., "A Fast Unified Model for Parsing and Sentence Understanding".
 
 Each call takes a *handle*, which is the stack as an array or a Variable, and returns the next one,
-on the same memory. No gradient rule reads the stack's values, so overwriting them is safe. Going
-backwards, the steps likewise hand one gradient buffer along.
+on the same memory. No gradient rule here reads the stack's values, so overwriting them is
+safe; the tape and torch are told of each write, and refuse the rule of any other op that kept them.
+Going backwards, the steps likewise hand one gradient buffer along.
 """
 
 from __future__ import annotations
@@ -10,14 +11,17 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import numpy as np
+
+from jitops._core import versions
 from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import require_broadcast
 from jitops._core.dispatch import eagerly
 from jitops._core.kinds import Array, Traced, array_module, detach
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
-from jitops.autodiff.tape import Leaf
-from jitops.autodiff.variable import source_of
+from jitops.autodiff.tape import Leaf, overwrites
+from jitops.autodiff.variable import recording, source_of
 from jitops.scatter import gather, scatter_add, scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import as_indices, take
@@ -46,7 +50,7 @@ class _Step:
 
 @primitive
 def _read(stack: Array, *, step: _Step) -> tuple[Array, Array]:
-    return gather(stack, step.slots, mode="drop"), stack
+    return stack[step.slots], stack
 
 
 @primitive
@@ -55,6 +59,13 @@ def _written(stack: Array, values: Array, *, step: _Step) -> Array:
     return stack
 
 
+@primitive
+def _copied(stack: Array) -> Array:
+    return stack.copy()
+
+
+overwrites.ops |= {_read, _written, _copied}
+_copied.defvjp(lambda g, out, stack: g)
 _read.defvjp(lambda g, out, stack, step: step.changed(g[1], scatter_add, g[0]))
 
 
@@ -68,12 +79,13 @@ def _written_rule(
 
 def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tuple[Array, _Step]:
     """Check a call; return the stack to work on and the step."""
-    if str(getattr(stack, "dtype", "")).endswith("bfloat16"):
-        raise TypeError("stack must not be bfloat16, which every step would have to convert whole")
+    given = stack
     if writes and stack is not None:
         stack = boundary.take_written("stack", stack, Role.KEEP_HALF)
     else:
         stack = take(boundary, "stack", stack, Role.KEEP_HALF)
+    if stack is not given and str(getattr(given, "dtype", "")).endswith("bfloat16"):
+        raise TypeError("stack must not be bfloat16, which every step would have to convert whole")
     if _consumed.get(id(stack)) is stack:
         raise ValueError(
             "stack must be the handle that the latest thin_stack_get or thin_stack_set returned, "
@@ -88,7 +100,7 @@ def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tupl
         if node.primitive is _written or (node.primitive is _read and source[1] == 1):
             earlier = (node.options or {}).get("step")
         else:  # the rule of the op that made it may need its values
-            stack = stack.copy()
+            stack = _copied(stack)
     return stack, _Step((array_module(index).arange(len(stack)), index), earlier)
 
 
@@ -102,7 +114,10 @@ def _get(stack: Array, index: Array) -> tuple[Array, Array]:
         raw, step = _begin(boundary, stack, index, writes=False)
         result = _read(raw, step=step)
         _consume(stack)
-        return boundary.give(result)
+        with versions.values_unneeded(boundary.kind):
+            values, handle = boundary.give(result)
+        versions.succeed(stack, handle)
+        return values, handle
 
 
 def _set(stack: Array, index: Array, values: Array) -> Array:
@@ -110,10 +125,14 @@ def _set(stack: Array, index: Array, values: Array) -> Array:
         raw, step = _begin(boundary, stack, index, writes=True)
         values = take(boundary, "values", values, Role.NUMBER | Role.KEEP_HALF)
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
-        scatter_update(detach(raw), step.slots, detach(values), inplace=True, mode="drop")
+        memory, new = detach(raw), detach(values)
+        memory[step.slots] = new.copy() if np.may_share_memory(memory, new) else new
+        overwrites.note(memory, recorded=raw is not memory and recording.get())
+        versions.mark_predecessors_written(stack)
         result = _written(raw, values, step=step)
         _consume(stack)
-        return boundary.give(result)
+        with versions.values_unneeded(boundary.kind):
+            return boundary.give(result)
 
 
 def thin_stack_get(stack: Array, index: Array) -> tuple[Array, Array]:
@@ -147,9 +166,9 @@ def thin_stack_set(stack: Array, index: Array, values: Array) -> Array:
 
     Unlike other in-place ops it differentiates, and a step copies neither the stack nor its
     gradient. The price is that `stack` is consumed: a Variable that is passed again raises
-    `ValueError`. Until the last write, differentiate through the stack only by `thin_stack_get`,
-    because other ops may keep values that are later overwritten. It waits for the GPU to check
-    `index`.
+    `ValueError`. Until the last write, differentiate through the stack only by `thin_stack_get`:
+    another op may keep values that are later overwritten, and the backward pass then raises
+    `RuntimeError`. It waits for the GPU to check `index`.
 
     Parameters
     ----------

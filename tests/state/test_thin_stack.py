@@ -114,3 +114,72 @@ def test_a_refused_call_consumes_nothing(device):
         with pytest.raises(error, match="index|values"):
             thin_stack_set(stack, index, values)
     assert not device.get(thin_stack_get(stack, 0)[1]).any()
+
+
+def used_then_written(x, stack):
+    stack = thin_stack_set(stack, 0, x)
+    loss = (stack * stack).sum()
+    return loss + thin_stack_set(thin_stack_get(stack, 1)[1], 0, 9.0).sum()
+
+
+def constant_then_written(x, stack):
+    return (x * stack).sum() + thin_stack_set(thin_stack_get(stack, 1)[1], 0, x).sum()
+
+
+def viewed_then_written(x, stack):
+    stack = thin_stack_set(stack, 0, x)
+    top = stack[:, 0]
+    return thin_stack_set(stack, 0, 9.0).sum() + (top * top).sum()
+
+
+def written_then_used(x, stack):
+    old = thin_stack_set(stack, 0, x)
+    return thin_stack_set(old, 0, 9.0).sum() + (old * old).sum()
+
+
+def leaf_written_then_used(x, stack):
+    return jo.grad(lambda s: thin_stack_set(s, 0, 9.0).sum() + (s * s).sum())(stack).sum()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        used_then_written,
+        constant_then_written,
+        viewed_then_written,
+        written_then_used,
+        leaf_written_then_used,
+    ],
+)
+def test_another_op_on_overwritten_values_is_refused(f, device):
+    with pytest.raises(RuntimeError, match="(?s)thin_stack_set has overwritten.*test_thin_stack"):
+        jo.grad(f)(*device.put((np.full((1, 1), 3.0), np.ones((1, 2, 1)))))
+
+
+@pytest.mark.parametrize("f", [used_then_written, constant_then_written])
+def test_torch_refuses_it_too(f):
+    torch = pytest.importorskip("torch")
+    loss = f(torch.ones(1, 1, requires_grad=True), torch.ones(1, 2, 1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_second_order_through_torch(point):
+    torch = pytest.importorskip("torch")
+    assert torch.autograd.gradgradcheck(thin, [torch.tensor(x, requires_grad=True) for x in point])
+
+
+def test_memory_may_be_used_again_and_read_after_the_last_write():
+    w = jo.Variable(np.zeros((1, 2, 1)))
+    for value in (1.0, 2.0):
+        x = jo.Variable(np.array([[value]]))
+        stack = thin_stack_set(w.array, 0, x)
+        loss = (stack * stack).sum() + thin_stack_get(stack, 0)[0].sum() + (w * w).sum()
+        loss.backward()
+        assert x.grad == 2 * value + 1
+
+
+def test_values_may_be_part_of_the_stack(device):
+    stack = device.put(np.arange(4.0).reshape(2, 2, 1))
+    result = thin_stack_set(stack, 0, stack[::-1, 0])
+    assert device.get(result).ravel().tolist() == [2, 1, 0, 3]
