@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 from jitops._core.checks import as_bool, as_finite, as_real
 from jitops._core.compile import rule
+from jitops._core.each import Each
 from jitops._core.kinds import Array
+from jitops._core.pairs import Pair, apply_all
 from jitops._core.scalar import sqrt
-from jitops.optim.fused import Pair, Update
 from jitops.optim.optimizer import Optimizer, Rate
 
 
@@ -21,38 +21,51 @@ def _gradient(w: Any, g: Any, scale: float, decay: float) -> Any:
     return g + type(w)(decay) * w if decay else g
 
 
-@functools.cache
-def _sgd(has_momentum: bool) -> Update:
-    @rule
-    def update(i: int, w: Array, grad: Array, v: Array, _b: Array, _c: Array, numbers: Any) -> None:
-        rate, scale, decay, momentum, share, nesterov = numbers
-        real = type(w[i])
-        g = _gradient(w[i], grad[i], scale, decay)
-        if has_momentum:
-            velocity = real(momentum) * v[i] + real(share) * g
-            v[i] = velocity
-            g = g + real(momentum) * velocity if nesterov else velocity
-        w[i] -= real(rate) * g
-
-    return update
+@Each
+def _descend(i: int, w: Array, grad: Array, numbers: Any) -> None:
+    rate, scale, decay = numbers
+    w[i] -= type(w[i])(rate) * _gradient(w[i], grad[i], scale, decay)
 
 
-@functools.cache
-def _adam(amsgrad: bool) -> Update:
-    @rule
-    def update(i: int, w: Array, grad: Array, m: Array, v: Array, top: Array, numbers: Any) -> None:
-        rate, scale, decay, shrink, beta1, beta2, debias, eps = numbers
-        real = type(w[i])
-        g = _gradient(w[i], grad[i], scale, decay)
-        mean = m[i] + real(1 - beta1) * (g - m[i])
-        square = real(beta2) * v[i] + real(1 - beta2) * g * g
-        m[i], v[i] = mean, square
-        if amsgrad:
-            square = top[i] if top[i] > square else square
-            top[i] = square
-        w[i] = real(shrink) * w[i] - real(rate) * mean / (sqrt(square) * real(debias) + real(eps))
+@Each
+def _descend_with_momentum(i: int, w: Array, grad: Array, v: Array, numbers: Any) -> None:
+    rate, scale, decay, momentum, share, nesterov = numbers
+    real = type(w[i])
+    g = _gradient(w[i], grad[i], scale, decay)
+    velocity = real(momentum) * v[i] + real(share) * g
+    v[i] = velocity
+    w[i] -= real(rate) * (g + real(momentum) * velocity if nesterov else velocity)
 
-    return update
+
+@rule
+def _adam_averages(i: int, w: Array, grad: Array, m: Array, v: Array, numbers: Any) -> Any:
+    _, scale, decay, _, beta1, beta2, _, _ = numbers
+    real = type(w[i])
+    g = _gradient(w[i], grad[i], scale, decay)
+    mean = m[i] + real(1 - beta1) * (g - m[i])
+    square = real(beta2) * v[i] + real(1 - beta2) * g * g
+    m[i], v[i] = mean, square
+    return mean, square
+
+
+@rule
+def _adam_moved(w: Any, mean: Any, square: Any, numbers: Any) -> Any:
+    rate, _, _, shrink, _, _, debias, eps = numbers
+    real = type(w)
+    return real(shrink) * w - real(rate) * mean / (sqrt(square) * real(debias) + real(eps))
+
+
+@Each
+def _adam(i: int, w: Array, grad: Array, m: Array, v: Array, numbers: Any) -> None:
+    mean, square = _adam_averages(i, w, grad, m, v, numbers)
+    w[i] = _adam_moved(w[i], mean, square, numbers)
+
+
+@Each
+def _amsgrad(i: int, w: Array, grad: Array, m: Array, v: Array, top: Array, numbers: Any) -> None:
+    mean, square = _adam_averages(i, w, grad, m, v, numbers)
+    square = top[i] if top[i] > square else square
+    top[i], w[i] = square, _adam_moved(w[i], mean, square, numbers)
 
 
 def as_decay_rate(name: str, value: Any) -> float:
@@ -119,13 +132,12 @@ class SGD(Optimizer):
         super().__init__(params, lr, clip_norm, ("velocity",) if self._momentum else ())
 
     def _advance(self, pairs: dict[str, Pair], rate: float) -> None:
-        update, common = _sgd(self._momentum > 0), (rate, self._scale(pairs), self._decay)
-        for path, pair in pairs.items():
-            with pair:
-                slots = self._slots_for(path, pair)
-                share = 1.0 if slots.steps == 1 else 1 - self._dampening
-                numbers = (*common, self._momentum, share, float(self._nesterov))
-                pair.apply(update, slots.arrays, numbers)
+        common, jobs = (rate, self._scale(pairs), self._decay), []
+        for pair, slots in self._next_slots(pairs):
+            share = 1.0 if slots.steps == 1 else 1 - self._dampening
+            more = (self._momentum, share, float(self._nesterov)) if self._momentum else ()
+            jobs.append((pair, (*slots.arrays, common + more)))
+        apply_all(_descend_with_momentum if self._momentum else _descend, jobs)
 
 
 class Adam(Optimizer):
@@ -182,12 +194,11 @@ class Adam(Optimizer):
         super().__init__(params, lr, clip_norm, names[: 2 + self._amsgrad])
 
     def _advance(self, pairs: dict[str, Pair], rate: float) -> None:
-        update, scale, (beta1, beta2) = _adam(self._amsgrad), self._scale(pairs), self._betas
-        decay = (0.0, 1 - rate * self._decay) if self._decoupled else (self._decay, 1.0)
-        for path, pair in pairs.items():
-            with pair:
-                slots = self._slots_for(path, pair)
-                size = rate / (1 - beta1**slots.steps)
-                debias = 1 / math.sqrt(1 - beta2**slots.steps)
-                numbers = (size, scale, *decay, beta1, beta2, debias, self._eps)
-                pair.apply(update, slots.arrays, numbers)
+        scale, (beta1, beta2), jobs = self._scale(pairs), self._betas, []
+        decay, shrink = (0.0, 1 - rate * self._decay) if self._decoupled else (self._decay, 1.0)
+        for pair, slots in self._next_slots(pairs):
+            size = rate / (1 - beta1**slots.steps)
+            debias = 1 / math.sqrt(1 - beta2**slots.steps)
+            numbers = (size, scale, decay, shrink, beta1, beta2, debias, self._eps)
+            jobs.append((pair, (*slots.arrays, numbers)))
+        apply_all(_amsgrad if self._amsgrad else _adam, jobs)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from jitops._core.checks import as_int, as_real
-from jitops._core.compile import rule
+from jitops._core.each import Each
 from jitops._core.kinds import Array, detach
+from jitops._core.pairs import Pair, apply_all
 from jitops.checkpoint.protocol import require_keys
-from jitops.optim.fused import Pair, distinct
+from jitops.optim.paths import distinct
 
 
-@rule
-def _pull(i: int, x: Array, center: Array, _a: Array, _b: Array, _c: Array, numbers: Any) -> None:
-    move = type(x[i])(numbers[0]) * (x[i] - center[i])
+@Each
+def _pull(i: int, x: Array, center: Array, alpha: float) -> None:
+    move = type(x[i])(alpha) * (x[i] - center[i])
     x[i] -= move
     center[i] += move
 
@@ -47,13 +48,10 @@ def elastic_average(
     exchanges = as_int("period", period, minimum=1) * as_int("num_workers", num_workers, minimum=1)
     alpha = 0.9 / exchanges if alpha is None else as_real("alpha", alpha, 0, 1)
     local, central = distinct("params", params), distinct("center", center)
-    require_keys("center", central, local)
-    pairs = []
+    if central.keys() != local.keys():
+        require_keys("center", central, local)
+    jobs = []
     for path, x in local.items():
-        at = f"[{path!r}]" if path else ""
-        pairs.append(
-            Pair(f"params{at}", detach(x), f"center{at}", detach(central[path]), both=True)
-        )
-    for pair in pairs:
-        with pair:
-            pair.apply(_pull, [], (alpha,))
+        names = ("params[{!r}]", "center[{!r}]") if path else ("params", "center")
+        jobs.append((Pair(detach(x), detach(central[path]), names, path, True), (alpha,)))
+    apply_all(_pull, jobs)

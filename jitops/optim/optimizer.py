@@ -13,13 +13,16 @@ import numpy as np
 from jitops._core.checks import as_finite, as_positive
 from jitops._core.compile import rule
 from jitops._core.kinds import Array, array_module, detach, device_of
+from jitops._core.layout import cast
 from jitops._core.loops import sum_rule
+from jitops._core.pairs import Pair
 from jitops._core.transfer import duplicate, moved
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter
-from jitops.optim.fused import Pair, by_path, distinct
+from jitops.optim.paths import by_path, distinct
 
 Rate = float | Callable[[int], float]
+_NAMES = ("parameter {!r}", "the gradient of parameter {!r}")
 
 
 def as_rate(name: str, rate: Any) -> Rate:
@@ -37,24 +40,24 @@ def square(x: Any) -> Any:
 
 def total(term: Callable[[Any], Any], arrays: Iterable[tuple[Pair, Array]]) -> float:
     """The sum of the rule `term` over arrays, each on its pair's device. It waits for the GPU."""
-    sums: dict[int, tuple[Pair, Array]] = {}
+    parts, result = [], 0.0
     for pair, x in arrays:
         with pair:
-            part, device = sum_rule(term, x.shape, np.float64, x), device_of(x)
-            sums[device] = pair, part + sums[device][1] if device in sums else part
-    result = 0.0
-    for pair, part in sums.values():
+            parts.append((pair, sum_rule(term, x.shape, np.float64, x)))
+    for pair, part in parts:  # read only once all are queued
         with pair:
             result += float(part)
     return result
 
 
-@dataclass
+@dataclass(slots=True)
 class Slots:
-    """The state kept for one parameter."""
+    """The state kept for one parameter: flat arrays, which stand for ones of `shape`."""
 
     steps: int
+    shape: tuple[int, ...]
     arrays: list[Array]
+    place: tuple[Any, int] | None = None  # the dtype and the device that the arrays all have
 
 
 class Optimizer(abc.ABC):
@@ -115,43 +118,48 @@ class Optimizer(abc.ABC):
     def _advance(self, pairs: dict[str, Pair], rate: float) -> None: ...
 
     def _pairs(self, grads: Any) -> dict[str, Pair]:
-        params = distinct("params", self._params)
-        if grads is None:
-            try:
-                given = {path: param.grad for path, param in params.items()}
-            except AttributeError:
-                raise TypeError("grads must be given where params holds plain arrays") from None
-        else:
+        params, given, pairs = distinct("params", self._params), None, {}
+        if grads is not None:
             found = by_path("grads", grads)
             given = {path: g for path, g in found.items() if path in params or g is not None}
-            protocol.require_keys("grads", given, params)
-        pairs = {}
-        for path, grad in given.items():
+            if given.keys() != params.keys():
+                protocol.require_keys("grads", given, params)
+        for path, param in params.items():
+            try:
+                grad = param.grad if given is None else detach(given[path])
+            except AttributeError:
+                raise TypeError("grads must be given where params holds plain arrays") from None
             if grad is not None:
-                name = f"parameter {path!r}"
-                pair = pairs[path] = Pair(
-                    name, detach(params[path]), f"the gradient of {name}", grad
-                )
+                pair = pairs[path] = Pair(detach(param), grad, _NAMES, path, False)
                 slots = self._slots.get(path)
-                if slots and slots.arrays and slots.arrays[0].shape != pair.shape:
+                if slots and slots.shape != pair.shape and slots.arrays:
                     raise ValueError(
-                        f"{name} must keep the shape of its state, {slots.arrays[0].shape}, "
+                        f"parameter {path!r} must keep the shape of its state, {slots.shape}, "
                         f"got shape {pair.shape}"
                     )
         return pairs
 
-    def _slots_for(self, path: str, pair: Pair) -> Slots:
-        """The state of a parameter, counted one step on. It follows the parameter's device."""
-        x, slots = pair.x, self._slots.get(path)
-        if slots is None:
-            zeros = [array_module(x).zeros(pair.shape, x.dtype) for _ in self._slot_names]
-            slots = self._slots[path] = Slots(0, zeros)
-        for i, array in enumerate(slots.arrays):
-            beside = type(array) is type(x) is np.ndarray or device_of(array) == device_of(x)
-            if array.dtype != x.dtype or not beside:
-                slots.arrays[i] = moved(array, device_of(x)).astype(x.dtype, copy=False)
-        slots.steps += 1
-        return slots
+    def _next_slots(self, pairs: dict[str, Pair]) -> list[tuple[Pair, Slots]]:
+        """Each parameter's state, counted one step on. It follows the parameter's device."""
+        found, made = [], {}
+        for path, pair in pairs.items():
+            slots = self._slots.get(path)
+            if slots is None or slots.place != (pair.x.dtype, pair.device):
+                slots = made[path] = self._beside(pair, slots)
+            found.append((pair, slots))
+        self._slots.update(made)  # only now, since memory may have run out
+        for _, slots in found:
+            slots.steps += 1
+        return found
+
+    def _beside(self, pair: Pair, old: Slots | None) -> Slots:
+        dtype = pair.x.dtype
+        with pair:
+            if old is None:
+                arrays = [array_module(pair.x).zeros(pair.x.size, dtype) for _ in self._slot_names]
+            else:
+                arrays = [cast(moved(x, pair.device), dtype) for x in old.arrays]
+        return Slots(old.steps if old else 0, pair.shape, arrays, (dtype, pair.device))
 
     def _squared_norm(self, pairs: dict[str, Pair]) -> float:
         squares = total(square, ((pair, pair.y) for pair in pairs.values()))
@@ -176,7 +184,10 @@ class Optimizer(abc.ABC):
         params = {
             path: {
                 "steps": slots.steps,
-                **dict(zip(self._slot_names, map(duplicate, slots.arrays), strict=True)),
+                **{
+                    key: duplicate(x).reshape(slots.shape)
+                    for key, x in zip(self._slot_names, slots.arrays, strict=True)
+                },
             }
             for path, slots in self._slots.items()
             if path in present
@@ -210,6 +221,7 @@ class Optimizer(abc.ABC):
 
     def _checked_slots(self, name: str, saved: Any, param: Any) -> Slots:
         protocol.require_keys(name, saved, ("steps", *self._slot_names))
+        shape: Any
         if isinstance(param, Parameter):
             shape, device = param._layout[0], param._place
         else:
@@ -218,5 +230,5 @@ class Optimizer(abc.ABC):
         for key in self._slot_names:
             array = protocol.checked_array(f"{name}[{key!r}]", saved[key], shape, np.float64)
             shape = array.shape
-            arrays.append(moved(duplicate(array), device))
-        return Slots(protocol.checked_count(f"{name}['steps']", saved["steps"]), arrays)
+            arrays.append(moved(duplicate(array).ravel(), device))
+        return Slots(protocol.checked_count(f"{name}['steps']", saved["steps"]), shape, arrays)

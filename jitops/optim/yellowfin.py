@@ -12,19 +12,20 @@ import numpy as np
 from jitops._core.checks import as_bool, as_int
 from jitops._core.compile import rule
 from jitops._core.devices import CPU
+from jitops._core.each import Each
 from jitops._core.kinds import Array
+from jitops._core.pairs import Pair, apply_all
 from jitops._core.transfer import moved
 from jitops.checkpoint import protocol
 from jitops.optim.descent import as_decay_rate
-from jitops.optim.fused import Pair
 from jitops.optim.optimizer import Optimizer, Rate, as_rate, rate_at, square, total
 
 _MIN_VARIANCE = 1e-6
 _MIN_SQUARED_NORM = 1e-150  # a smaller gradient counts as zero; the tuner squares this again
 
 
-@rule
-def _update(i: int, w: Array, grad: Array, v: Array, mean: Array, _c: Array, numbers: Any) -> None:
+@Each
+def _update(i: int, w: Array, grad: Array, v: Array, mean: Array, numbers: Any) -> None:
     rate, scale, momentum, share = numbers
     real = type(w[i])
     g = real(scale) * grad[i]
@@ -148,25 +149,22 @@ class YellowFin(Optimizer):
         if measured and self._sparse:
             nonzero = total(_is_nonzero, ((pair, pair.y) for pair in pairs.values()))
             density = nonzero / sum(pair.y.size for pair in pairs.values())
-        means = []
-        for path, pair in pairs.items():
-            with pair:
-                slots = self._slots_for(path, pair)
-                pair.apply(_update, slots.arrays, (rate, scale, tuner.momentum, share))
-                means.append((pair, slots.arrays[1]))
+        states, numbers = self._next_slots(pairs), (rate, scale, tuner.momentum, share)
+        apply_all(_update, [(pair, (*slots.arrays, numbers)) for pair, slots in states])
         if measured:
             self._measure(share, squares, density)
             if tuner.count > 1:
-                self._tune(total(square, means))
+                self._tune(total(square, ((pair, slots.arrays[1]) for pair, slots in states)))
 
     def _measure(self, share: float, squares: float, density: float) -> None:
         tuner = self._tuner
         self._window[tuner.count % len(self._window)] = squares
         tuner.count += 1
         filled = self._window[: tuner.count]
-        low, high = map(math.log if self._log else float, (filled.min(), filled.max()))
-        tuner.average(share, low=low, high=high, density=density)
-        tuner.average(share, norm=math.sqrt(squares), squared_norm=squares)
+        ends = filled[filled.argmin()], filled[filled.argmax()]
+        low, high = map(math.log if self._log else float, ends)
+        norm = math.sqrt(squares)
+        tuner.average(share, low=low, high=high, density=density, norm=norm, squared_norm=squares)
         tuner.average(share, distance=tuner.norm / tuner.squared_norm)
 
     def _tune(self, squared_mean: float) -> None:

@@ -197,3 +197,30 @@ def test_a_rate_set_by_hand_is_part_of_the_state():
     for optimizer in (fixed, scheduled):
         optimizer.load_state_dict(saved.state_dict())
     assert (fixed.current_lr, scheduled.current_lr) == (0.25, 2)
+
+
+@ALL
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, lambda x: x.astype("e")])
+def test_threads_share_out_many_arrays(make, kind, rng):
+    sizes = [70_001, 0, 3, 150_000, 90_000, 0]
+    values, grads = ([rng.normal(size=n).astype("f") for n in sizes] for _ in range(2))
+    results = []
+    for count in (1, 3):
+        results.append([kind(x) for x in values])
+        optimizer = make(results[-1])
+        with threads(count):
+            for _ in range(2):
+                optimizer.step(grads)
+    for one, many, before in zip(*results, values, strict=True):
+        np.testing.assert_array_equal(one, many)
+        assert (np.asarray(many) != before).all() or kind is not np.array
+
+
+@pytest.mark.parametrize("view", [np.transpose, np.ndarray.view])
+def test_parameters_on_the_same_memory_both_step(view):
+    tied = np.zeros((600, 500), "f")
+    params = [tied, view(tied)]
+    with threads(4):
+        for _ in range(5):
+            optim.SGD(params, 1).step([np.ones(x.shape, "f") for x in params])
+    assert (tied == -10).all()
