@@ -8,12 +8,16 @@ import numpy as np
 
 from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_int, require_last_axis, require_shape
+from jitops._core.compile import rule
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, as_array
-from jitops._core.layout import as_float, best_first, cast, float_dtype
+from jitops._core.each import Each
+from jitops._core.kinds import Array, array_module
+from jitops._core.layout import as_float, best_first, dense, float_dtype
+from jitops._core.scalar import exp, expm1, log
 from jitops.losses.reduction import reduce
-from jitops.stats import log_softmax
+from jitops.metrics.row_entropy import row_entropy
 
+_LN2 = math.log(2)
 _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats", "S": "bytes"}
 
 
@@ -59,6 +63,30 @@ def accuracy(predictions: Array, labels: Array, weights: Array = None) -> Array:
     return reduce(predictions == labels, weights, "mean")
 
 
+@rule
+def _gain(grade: float, top: float) -> float:
+    """``2**grade - 1``, over ``2**top``: the ratio ignores the scale, which could overflow."""
+    return 0.0 if grade <= 0 else exp((grade - top) * _LN2) * -expm1(-grade * _LN2)
+
+
+@Each
+def _discounted_gains(
+    i: int, terms: Array, grades: Array, order: Array, ideal: Array, n: int, k: int, count: int
+) -> None:
+    """The `count` terms of the given rankings' sums, then those of the best rankings'."""
+    row = np.int64(i // np.uint64(k))
+    first, place = row * n, np.int64(i) - row * k
+    top, discount = ideal[first + n - 1], _LN2 / log(place + 2.0)
+    terms[i] = _gain(grades[first + order[first + place]], top) * discount
+    terms[count + np.int64(i)] = _gain(ideal[first + n - 1 - place], top) * discount
+
+
+@Each
+def _ratios(i: int, out: Array, sums: Array) -> None:
+    best = sums[len(out) + np.int64(i)]
+    out[i] = 1.0 if best == 0 else sums[i] / best
+
+
 @op(scores=Role.CONSTANT, relevance=Role.CONSTANT)
 def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     r"""The normalized discounted cumulative gain of each list on the last axis.
@@ -90,15 +118,14 @@ def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     k = n if k is None else min(n, as_int("k", k, minimum=1))
     if not scores.size:
         return xp.zeros(scores.shape[:-1], dtype)
-    grades = np.maximum(cast(relevance, np.float64), 0)
-    top = grades.max(-1, keepdims=True)
-    gains = np.exp2(grades - top) - np.exp2(
-        -top
-    )  # the ratio ignores the scale, which could overflow
-    discounts = 1 / np.log2(xp.arange(2, k + 2, dtype=np.float64))
-    found = (np.take_along_axis(gains, best_first(scores)[..., :k], -1) * discounts).sum(-1)
-    best = (-np.sort(-gains, axis=-1)[..., :k] * discounts).sum(-1)
-    return as_array(cast(np.where(best == 0, 1, found / np.where(best == 0, 1, best)), dtype))
+    grades = dense(relevance, np.float64)
+    order, ideal = dense(best_first(scores), np.int64), dense(np.sort(grades, axis=-1))
+    terms, count = xp.empty((2, *scores.shape[:-1], k)), scores.size // n * k
+    arrays = terms.ravel(), grades.ravel(), order.ravel(), ideal.ravel()
+    _discounted_gains.run(count, 40, *arrays, n, k, count)
+    result = xp.empty(scores.shape[:-1], dtype)
+    _ratios.run(result.size, 1, result.ravel(), terms.sum(-1).ravel())
+    return result
 
 
 @op("logits")
@@ -124,6 +151,4 @@ def entropy(logits: Array, normalize: bool = False) -> Array:
     require_last_axis("logits", logits, minimum=1)
     classes = logits.shape[-1]
     scale = math.log(classes) if as_bool("normalize", normalize) and classes > 1 else 1.0
-    logs = log_softmax(as_float(logits))
-    terms = np.exp(logs) * np.where(logs == -math.inf, 0, logs)
-    return as_array(0 - terms.sum(-1) / scale)
+    return row_entropy(as_float(logits), scale=scale)

@@ -15,9 +15,11 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_int, as_real, require_integers
 from jitops._core.devices import CPU
 from jitops._core.dispatch import op
+from jitops._core.draws import new_key, uniform32
+from jitops._core.each import Each
 from jitops._core.kinds import Array, detach, device_of
-from jitops._core.layout import as_float, cast, float_dtype
-from jitops._core.randomness import generator, uniform
+from jitops._core.layout import as_float, cast, dense, empty, float_dtype
+from jitops.autodiff import primitive
 from jitops.nn.module import Module
 from jitops.nn.parameter import Parameter, fan_in_uniform
 from jitops.scatter import gather
@@ -187,6 +189,23 @@ class Embedding(Module):
         return _embed(self.weight, ids, self.padding_idx)
 
 
+@Each
+def _drop(i: int, out: Array, x: Array, key: Any, p: float, scale: float) -> None:
+    real = type(x[i])
+    out[i] = x[i] * real(scale) if uniform32(key, i) >= np.float32(p) else real(0)
+
+
+@primitive
+def _dropped(x: Array, *, key: Any, p: float) -> Array:
+    out = empty(x, x.shape, x.dtype)
+    _drop.run(out.size, 4, out.ravel(), dense(x).ravel(), key, p, 1 / (1 - p) if p < 1 else 1.0)
+    return out
+
+
+# The key makes the mask again, so none is kept.
+_dropped.defvjp(lambda g, out, x, key, p: _dropped(g, key=key, p=p))
+
+
 @op("x")
 def dropout(x: Array, p: float = 0.5, *, training: bool = True, rng: Any = None) -> Array:
     """Zero each element with probability `p`, and divide the others by ``1 - p``.
@@ -212,5 +231,4 @@ def dropout(x: Array, p: float = 0.5, *, training: bool = True, rng: Any = None)
     p, x = as_real("p", p, 0, 1), as_float(x)
     if not as_bool("training", training) or p == 0:
         return x.copy()
-    kept = uniform(generator(rng), x.shape, np.float32, detach(x)) >= p
-    return np.where(kept, x * (1 / (1 - p) if p < 1 else 1.0), 0)
+    return _dropped(x, key=new_key(rng), p=p)

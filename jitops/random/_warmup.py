@@ -11,8 +11,7 @@ from jitops.random import samplers
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
-    for shape in ((3,), (2, 3), (2, 1024)):  # each broadcasts differently inside
-        x = put(np.ones(shape, dtype))
-        samplers.categorical(x)
-        samplers.plackett_luce(x)
-        samplers.add_noise(x, 1.0)
+    x = put(np.ones(3, dtype))
+    samplers.categorical(x)
+    samplers.plackett_luce(x)
+    samplers.add_noise(x, 1.0)

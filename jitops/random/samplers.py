@@ -1,13 +1,9 @@
-"""Sampling classes and rankings with the Gumbel trick, and Gaussian noise."""
+"""Sampling classes, rankings and Gaussian noise."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
-
-from jitops._core import randomness
 from jitops._core.boundary import Role
 from jitops._core.checks import (
     as_bool,
@@ -17,27 +13,13 @@ from jitops._core.checks import (
     require_broadcast,
     require_last_axis,
 )
-from jitops._core.compile import rule
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, as_array, detach
-from jitops._core.layout import as_float, cast
-from jitops._core.loops import map_rule
-from jitops._core.scalar import log
-
-
-@rule
-def _perturbed_score(score: float, top: float, temperature: float, u: float) -> float:
-    """Minus the sum of a scaled score and Gumbel noise, so that the first pick is the lowest.
-
-    Scores are taken from their list's `top`, or large ones would swallow the noise.
-    """
-    gap = np.float64(top) - np.float64(score) if score < top else 0.0
-    return gap / temperature + log(-log(u))
-
-
-@rule
-def _perturbed_probability(probability: float, u: float) -> float:
-    return log(np.float64(probability)) - log(-log(u))
+from jitops._core.draws import new_key, normal
+from jitops._core.each import Each
+from jitops._core.kinds import Array, as_array
+from jitops._core.layout import as_float, cast, dense, empty
+from jitops.autodiff import primitive
+from jitops.random.gumbel import pick, rank
 
 
 @op(probs=Role.CONSTANT)
@@ -63,15 +45,7 @@ def categorical(probs: Array, *, rng: Any = None, check: bool = True) -> Array:
     array([1, 2])
     """
     require_last_axis("probs", probs, minimum=1)
-    if as_bool("check", check):
-        refuse_where(
-            "probs", probs, ~((probs >= 0) & (probs < math.inf)), "be finite and not negative"
-        )
-        top = probs.max(-1)
-        refuse_where("probs", top, top == 0, "have a positive sum in each row")
-    u = randomness.uniform(rng, probs.shape, np.float64, probs)
-    keys = map_rule(_perturbed_probability, probs.shape, np.float64, probs, u, cost=30)
-    return as_array(cast(keys.argmax(-1), np.int64))
+    return pick(probs, rng, as_bool("check", check))
 
 
 @op(scores=Role.CONSTANT)
@@ -106,19 +80,22 @@ def plackett_luce(
     temperature = as_positive("temperature", temperature)
     if as_bool("check", check):
         refuse_where("scores", scores, scores != scores, "not be NaN")
-    top = scores.max(-1, keepdims=True) if scores.size else scores
-    u = randomness.uniform(rng, scores.shape, np.float64, scores)
-    keys = map_rule(
-        _perturbed_score, scores.shape, np.float64, scores, top, temperature, u, cost=30
-    )
-    # Far below the top a key has no bits left for the noise, which must still break the ties.
-    return _argsort_by(keys, u)
+    return rank(scores, temperature, new_key(rng))
 
 
-def _argsort_by(keys: Array, ties: Array) -> Array:
-    first = np.argsort(ties, axis=-1)
-    second = np.argsort(np.take_along_axis(keys, first, -1), axis=-1, kind="stable")
-    return np.take_along_axis(first, second, -1).astype(np.int64, copy=False)
+@Each
+def _add_normal(i: int, out: Array, x: Array, key: Any, sigma: float) -> None:
+    out[i] = x[i] + type(x[i])(sigma) * normal(key, i, x[i])
+
+
+@primitive
+def _noisy(x: Array, *, key: Any, sigma: float) -> Array:
+    out = empty(x, x.shape, x.dtype)
+    _add_normal.run(out.size, 30, out.ravel(), dense(x).ravel(), key, sigma)
+    return out
+
+
+_noisy.defvjp(lambda g, out, x, key, sigma: g)
 
 
 @op("x", sigma=Role.NUMBER)
@@ -141,7 +118,8 @@ def add_noise(x: Array, sigma: Array, *, rng: Any = None) -> Array:
     x = as_float(x)
     if isinstance(sigma, int | float):
         sigma = as_finite("sigma", sigma, 0)
-    else:
-        require_broadcast("sigma", sigma.shape, x.shape)
-        sigma = cast(sigma, x.dtype)
-    return as_array(x + sigma * randomness.normal(rng, x.shape, x.dtype, detach(x)))
+        return _noisy(x, key=new_key(rng), sigma=sigma)
+    require_broadcast("sigma", sigma.shape, x.shape)
+    zeros = empty(x, x.shape, x.dtype)
+    zeros.fill(0)
+    return as_array(x + cast(sigma, x.dtype) * _noisy(zeros, key=new_key(rng), sigma=1.0))

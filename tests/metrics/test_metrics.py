@@ -36,7 +36,9 @@ def test_ndcg_equals_scikit_learns(k, rng):
 def test_ndcg_edges():
     assert metrics.ndcg([], []) == 0
     assert metrics.ndcg([1, 2], [0, 0]) == 1
-    assert metrics.ndcg([1, 2], [5000, -1]) == pytest.approx(1 / np.log2(3))
+    for relevance in ([5000, -1], [1e-20, 0]):
+        assert metrics.ndcg([1, 2], relevance) == pytest.approx(1 / np.log2(3))
+    assert np.isnan(metrics.ndcg([1, 2], [np.nan, 1], 1))
     assert metrics.ndcg(np.int8([-128, 5]), [0, 1]) == metrics.ndcg([np.nan, 5], [0, 1]) == 1
     with pytest.raises(ValueError, match="k must be at least 1"):
         metrics.ndcg([1], [1], 0)
@@ -49,3 +51,6 @@ def test_entropy_of_masked_and_extreme_logits(device):
         device.call(jo.grad(lambda x: metrics.entropy(x).sum()), x), 0, atol=1e-6
     )
     assert metrics.entropy([3.0], normalize=True) == 0
+    inf, nan = np.inf, np.nan
+    x = np.array([[-inf, -inf], [inf, 0], [inf, inf], [nan, 0], [0, nan], [-inf, nan]])
+    np.testing.assert_allclose(device.call(metrics.entropy, x), [0, 0, np.log(2), nan, nan, nan])

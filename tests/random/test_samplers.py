@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ from scipy import stats
 
 import jitops as jo
 from jitops import random
+from jitops._core.draws import new_key
+from tests.support import threads
 
 
 def draws(device):
@@ -44,6 +47,44 @@ def test_masked_and_distant_items_come_last_in_a_fair_order():
     orders = random.plackett_luce(np.tile([-np.inf, 0, 1e30, 0], (2000, 1)), rng=0)
     assert (orders[:, 0] == 2).all() and (orders[:, 3] == 0).all()
     assert stats.binomtest(int((orders[:, 1] == 1).sum()), 2000).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("top", "temperature"), [(np.inf, 1), (1e30, 1), (1e300, 1e-310)])
+def test_a_far_better_item_leaves_the_order_of_the_others(device, top, temperature):
+    scores = np.tile([0, top, 100, -100], (50, 1))
+    assert (device.call(random.plackett_luce, scores, temperature, rng=0) == [1, 2, 0, 3]).all()
+
+
+@pytest.mark.parametrize(
+    ("scores", "temperature"),
+    [([np.inf] * 2, 1), ([1e300] * 2, 1), ([0, 0], 5e-324), ([0, 1e300], 1.7e308)],
+)
+def test_extreme_ties_are_fair(scores, temperature):
+    orders = random.plackett_luce(np.tile(scores, (4000, 1)), temperature, rng=0)
+    assert stats.binomtest(int(orders[:, 0].sum()), 4000).pvalue > 1e-3
+
+
+def test_both_devices_and_any_thread_count_draw_alike(cuda, rng):
+    x = rng.random((3000, 100))
+    for function in (random.categorical, random.plackett_luce, partial(random.add_noise, sigma=1)):
+        with threads(3):
+            want = function(x, rng=5)
+        with threads(1):
+            np.testing.assert_array_equal(function(x, rng=5), want)
+        np.testing.assert_allclose(cuda.call(function, x[:6], rng=5), want[:6])
+
+
+@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.MT19937])
+def test_a_draw_takes_64_bits_from_any_generator(bits):
+    ours, theirs = (np.random.Generator(bits(0)) for _ in range(2))
+    assert new_key(ours) == theirs.integers(2**64, dtype=np.uint64)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_neighbouring_noise_is_independent(dtype):
+    x = random.add_noise(np.zeros(300_000, dtype), 1, rng=0)
+    assert x.dtype == dtype and stats.kstest(x, "norm").pvalue > 1e-3
+    assert abs(np.corrcoef(x[1:], x[:-1])[0, 1]) < 0.01
 
 
 def test_add_noise(device):
