@@ -20,6 +20,11 @@ def to_host(name: str, value: Any) -> Array:
         return moved(boundary.take(name, value, Role.CONSTANT | Role.KEEP_HALF), CPU)
 
 
+def as_follower(value: Any) -> Any:
+    """A NumPy array as a list, which an op moves to its other arguments' device."""
+    return value.tolist() if kind_of(value) is NUMPY else value
+
+
 def duplicate(x: Array, dtype: Any = None) -> Array:
     """A C-contiguous copy of a NumPy or CuPy array, on its own device and not the current one."""
     dtype = x.dtype if dtype is None else dtype

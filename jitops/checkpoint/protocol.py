@@ -26,8 +26,12 @@ Pattern = tuple[int | None, ...] | None
 _LISTED = 5  # names in one error message
 
 
+def keeps_state(kind: type) -> bool:
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+
+
 def has_state(value: Any) -> bool:
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+    return keeps_state(type(value))
 
 
 def fits(shape: tuple[int, ...], pattern: Pattern) -> bool:

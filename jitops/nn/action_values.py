@@ -11,6 +11,7 @@ from jitops._core.checks import require_broadcast, require_integers
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import as_float, cast
+from jitops._core.transfer import as_follower
 from jitops.nn.layers import promoted, shape_of
 from jitops.scatter import gather
 
@@ -100,8 +101,8 @@ def _quadratic(mu: Array, mat: Array, v: Array, actions: Array) -> Array:
 def _as_bound(name: str, bound: Any, shape: tuple[int, ...]) -> Any:
     if bound is not None:
         require_broadcast(name, shape_of(bound), shape)
-    # As a list it follows `mu` to any device: the bounds of an action space live on the host.
-    return bound.tolist() if isinstance(bound, np.ndarray) else bound
+    # The bounds of an action space live on the host, wherever `mu` is.
+    return as_follower(bound)
 
 
 @op(low=Role.CONSTANT, high=Role.CONSTANT)

@@ -1,4 +1,4 @@
-"""`Conv2d` and `ConvTranspose2d`, each a matrix product and one of the patch kernels."""
+"""`Conv2d` and `ConvTranspose2d`: their parameters, and the sizes of their results."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import numpy as np
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
-from jitops._core.layout import require_memory
-from jitops.nn.layers import as_size, constant, promoted, shape_of, sized
+from jitops.nn.filters import convolve, spread
+from jitops.nn.layers import as_size, constant, shape_of, sized
 from jitops.nn.module import Module
 from jitops.nn.parameter import Parameter, fan_in_uniform
-from jitops.nn.patches import Axis, Window, fold, unfold
+from jitops.nn.patches import Axis
 from jitops.stats import weight_norm as normalized
 
 Pair = int | tuple[int, int]
@@ -27,35 +27,6 @@ def _as_pair(name: str, value: Any, minimum: int) -> tuple[int, int]:
         raise ValueError(f"{name} must be an integer or a pair of them, got {value!r}")
     first, second = (as_int(name, n, minimum=minimum, maximum=2**31) for n in both)
     return first, second
-
-
-def _product(weight: Array, columns: Array, groups: int, *, transposed: bool = False) -> Array:
-    """Each group's matrix of `weight`, or its transpose, times that group's rows of `columns`."""
-    batch = (groups,) if groups > 1 else ()
-    matrices = weight.reshape(*batch, len(weight) // groups, math.prod(weight.shape[1:]))
-    matrices = matrices.mT if transposed else matrices
-    count = math.prod(columns.shape[-3:])
-    require_memory("the result", (groups, matrices.shape[-2], count), weight.dtype, weight)
-    return matrices @ columns.reshape(*batch, matrices.shape[-1], count)
-
-
-@op("x", "weight", "bias", nullable=("bias",))
-def _convolve(x: Array, weight: Array, bias: Array, window: Window, groups: int) -> Array:
-    x, weight, bias = promoted(x, weight, bias)
-    y = _product(weight, unfold(x, window=window), groups)
-    n, channels, size = len(x), len(weight), (window[0].positions, window[1].positions)
-    y = y.reshape(channels, n, math.prod(size))
-    y = y if bias is None else y + bias.reshape(channels, 1, 1)
-    return y.transpose(1, 0, 2).ravel().reshape(n, channels, *size)  # ravel copies it to C order
-
-
-@op("x", "weight", "bias", nullable=("bias",))
-def _spread(x: Array, weight: Array, bias: Array, window: Window, groups: int) -> Array:
-    x, weight, bias = promoted(x, weight, bias)
-    patches = _product(weight, x.transpose(1, 0, 2, 3), groups, transposed=True)
-    shape = (weight.shape[1] * groups, *weight.shape[2:], len(x), *x.shape[2:])
-    y = fold(patches.reshape(shape), window=window)
-    return y if bias is None else y + bias.reshape(len(bias), 1, 1)
 
 
 class _Convolution(Module, abc.ABC):
@@ -201,7 +172,7 @@ class Conv2d(_Convolution):
     def _apply(self, x: Array, sizes: tuple[int, ...]) -> Array:
         window = self._axis(0, sizes[0]), self._axis(1, sizes[1])
         weight = normalized(self.weight_v, self.weight_g) if self.weight_norm else self.weight
-        return _convolve(x, weight, self.bias, window, self.groups)
+        return convolve(x, weight, self.bias, window, self.groups)
 
 
 @op("v", "g")
@@ -292,4 +263,4 @@ class ConvTranspose2d(_Convolution):
             weight = _normalized_by_output(self.weight_v, self.weight_g, self.groups)
         else:
             weight = self.weight
-        return _spread(x, weight, self.bias, window, self.groups)
+        return spread(x, weight, self.bias, window, self.groups)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from jitops._core.each import Each
 from jitops._core.kinds import Array, detach, device_of
 from jitops._core.layout import as_float, cast, dense, empty, float_dtype
 from jitops.autodiff import primitive
+from jitops.autodiff.shapes import unbroadcast
 from jitops.nn.module import Module
 from jitops.nn.parameter import Parameter, fan_in_uniform
 from jitops.scatter import gather
@@ -31,7 +32,8 @@ def as_size(name: str, value: Any) -> int | None:
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
-    return tuple(x.shape if hasattr(x, "shape") else np.shape(x))
+    shape = getattr(x, "shape", None)
+    return np.shape(x) if shape is None else tuple(shape)
 
 
 @contextmanager
@@ -49,22 +51,45 @@ def sized(parameters: list[Parameter], shape: tuple[int, ...]) -> Iterator[None]
         raise
 
 
-def promoted(*arrays: Array) -> list[Array]:
-    """`arrays`, of which some may be None, in their widest float dtype."""
-    dtype = float_dtype(*[x.dtype for x in arrays if x is not None])
-    return [x if x is None else cast(x, dtype) for x in arrays]
+def promoted(first: Array, *others: Array) -> Sequence[Array]:
+    """The arrays, of which the `others` may be None, in their widest float dtype."""
+    arrays, dtype = (first, *others), first.dtype
+    for x in others:
+        if dtype.kind != "f" or (x is not None and x.dtype != dtype):
+            dtype = float_dtype(*[x.dtype for x in arrays if x is not None])
+            return [x if x is None else cast(x, dtype) for x in arrays]
+    return arrays
+
+
+def _as_rows(x: Array) -> Array:
+    """As one matrix: NumPy would multiply a stack of them one at a time."""
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@primitive
+def _affine(x: Array, weight: Array, bias: Array) -> Array:
+    outputs, inputs = weight.shape
+    if x.shape[-1:] != (inputs,):
+        raise ValueError(f"x must have shape (..., {inputs}), got shape {x.shape}")
+    y = _as_rows(x) @ weight.T
+    if bias is not None:
+        y += bias
+    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], outputs)
+
+
+@_affine.defvjp_joint
+def _affine_rule(needed: Any, g: Array, out: Array, x: Array, weight: Array, bias: Array) -> Any:
+    g = _as_rows(g)
+    return (
+        needed[0] and (g @ weight).reshape(x.shape),
+        needed[1] and g.T @ _as_rows(x),
+        needed[2] and unbroadcast(g, bias),
+    )
 
 
 @op("x", "weight", "bias", nullable=("bias",))
 def _linear(x: Array, weight: Array, bias: Array) -> Array:
-    outputs, inputs = weight.shape
-    if x.shape[-1:] != (inputs,):
-        raise ValueError(f"x must have shape (..., {inputs}), got shape {x.shape}")
-    x, weight, bias = promoted(x, weight, bias)
-    # As one matrix: NumPy would multiply a stack of them one at a time.
-    rows = x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), inputs)
-    y = rows @ weight.T if bias is None else rows @ weight.T + bias
-    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], outputs)
+    return _affine(*promoted(x, weight, bias))
 
 
 class Linear(Module):
@@ -77,7 +102,8 @@ class Linear(Module):
     out_features : int
     bias : bool
     dtype : dtype
-        Of the parameters. A result has the wider of this and the input's float dtype.
+        Of the parameters. A result has the wider of this and the input's float dtype, except that
+        half-precision input gives a half-precision result.
     rng : int or numpy.random.Generator, optional
         Seeds the initial values.
 

@@ -64,6 +64,10 @@ def _take(x: Array, indices: Array, axis: int = 0) -> Array:
     return x if indices is None else gather(x, indices, axis=axis, mode="drop")
 
 
+def _stacked(arrays: tuple[Array, ...]) -> Array:
+    return np.stack(arrays) if len(arrays) > 1 else arrays[0].reshape(1, *arrays[0].shape)
+
+
 @op("x", "h", "c", weights=Role.SEQUENCE, nullable=("h", "c"))
 def _run(x: Array, h: Array, c: Array, weights: Any, lengths: Any, lstm: LSTM) -> Any:
     x, h, c, *weights = promoted(x, h, c, *weights)
@@ -92,7 +96,8 @@ def _run(x: Array, h: Array, c: Array, weights: Any, lengths: Any, lstm: LSTM) -
         rows = np.concatenate(outs, axis=1) if lstm.bidirectional else outs[0]
 
     y = _take(rows, packing.target).reshape(time, batch, directions * width)
-    h, c = (_take(np.stack([result[i] for result in results]), packing.rank, 1) for i in (1, 2))
+    _, *states = zip(*results, strict=True)
+    h, c = (_take(_stacked(state), packing.rank, 1) for state in states)
     return y.swapaxes(0, 1) if lstm.batch_first else y, (h, c)
 
 
@@ -192,5 +197,7 @@ class LSTM(Module):
             expected = f"({axes}, {features or 'input_size'})"
             raise ValueError(f"x must have shape {expected}, got shape {shape}")
         h, c = state or (None, None)
+        if features is not None:
+            return _run(x, h, c, weights, lengths, self)
         with sized(weights, (4 * self.hidden_size, shape[2])):
             return _run(x, h, c, weights, lengths, self)

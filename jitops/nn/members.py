@@ -6,8 +6,8 @@ A member is a parameter, a buffer, a generator, or an object with a ``state_dict
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from jitops._core.transfer import duplicate, moved
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
-from jitops.nn.parameter import Parameter
+from jitops.nn.parameter import Parameter, branch
 from jitops.stats import Summary
 
 
@@ -51,6 +51,25 @@ class Buffer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Buffer:
         return Buffer("buffer", duplicate(self.value) if self.is_array else self.value)
+
+
+@lru_cache(maxsize=1024)
+def registers(kind: type) -> bool:
+    """Whether an attribute of this class is a member."""
+    return issubclass(kind, Parameter | np.random.Generator) or protocol.keeps_state(kind)
+
+
+def stand_ins(members: Iterable[Any], mode: str) -> dict[int, Any]:
+    """What ``deepcopy`` is to put in the place of objects, for a `mode` of `Module.repeat`."""
+    memo = {}
+    for member in members:
+        if mode == "share":
+            memo[id(member)] = member
+        elif isinstance(member, np.random.Generator):
+            memo[id(member)] = branch(member)
+        elif mode == "init" and isinstance(member, Parameter) and member._rng:
+            memo[id(member._rng)] = branch(member._rng)
+    return memo
 
 
 def value_of(member: Any) -> Any:

@@ -13,8 +13,8 @@ from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.devices import CPU, device_name, parse_device
 from jitops._core.kinds import device_of
 from jitops.checkpoint import protocol
-from jitops.nn.members import Buffer, value_of, write_all
-from jitops.nn.parameter import Parameter, branch
+from jitops.nn.members import Buffer, registers, stand_ins, value_of, write_all
+from jitops.nn.parameter import Parameter
 
 Generator = np.random.Generator
 
@@ -113,26 +113,23 @@ class Module:
                 "be trained or saved: use a ModuleList, or an attribute for each"
             )
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        for name, value in vars(self).items():
-            if isinstance(value, (Parameter, Generator)) or protocol.has_state(value):
-                yield name, value
-        yield from vars(self).get("_buffers", {}).items()
+    def _members(self) -> list[tuple[str, Any]]:
+        attributes = vars(self)
+        members = [item for item in attributes.items() if registers(type(item[1]))]
+        return [*members, *self._buffers.items()] if "_buffers" in attributes else members
 
-    def _walk(self, kinds: Any = object) -> list[tuple[str, Any]]:
+    def _walk(
+        self, kinds: Any = object, prefix: str = "", seen: set[int] | None = None
+    ) -> list[tuple[str, Any]]:
         """The members at every depth that are of `kinds`, each once, with their paths."""
-        found, seen = [], set()
-
-        def visit(module: Module, prefix: str) -> None:
-            for name, member in module._members():
-                if id(member) not in seen:
-                    seen.add(id(member))
-                    if isinstance(member, kinds):
-                        found.append((prefix + name, member))
-                    if isinstance(member, Module):
-                        visit(member, f"{prefix}{name}.")
-
-        visit(self, "")
+        found, seen = [], seen or set()
+        for name, member in self._members():
+            if id(member) not in seen:
+                seen.add(id(member))
+                if isinstance(member, kinds):
+                    found.append((prefix + name, member))
+                if isinstance(member, Module):
+                    found += member._walk(kinds, f"{prefix}{name}.", seen)
         return found
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
@@ -235,15 +232,7 @@ class Module:
         n, mode = as_int("n", n, minimum=0), one_of("mode", mode, ("init", "copy", "share"))
         repeats = ModuleList()
         for _ in range(n):
-            memo: dict[int, Any] = {}  # what deepcopy puts in the place of each object
-            for member in self._stateful().values():
-                if mode == "share":
-                    memo[id(member)] = member
-                elif isinstance(member, Generator):
-                    memo[id(member)] = branch(member)
-                elif mode == "init" and isinstance(member, Parameter) and member._rng:
-                    memo[id(member._rng)] = branch(member._rng)
-            twin = copy.deepcopy(self, memo)
+            twin = copy.deepcopy(self, stand_ins(self._stateful().values(), mode))
             if mode == "init":
                 twin.reset_parameters()
             repeats.append(twin)
@@ -350,9 +339,8 @@ class ModuleList(Module):
             x = module(x)
         return x
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
-        yield from ((str(i), module) for i, module in enumerate(self._items))
-        yield from super()._members()
+    def _members(self) -> list[tuple[str, Any]]:
+        return [(str(i), module) for i, module in enumerate(self._items)] + super()._members()
 
     @overload
     def __getitem__(self, index: int) -> Module: ...

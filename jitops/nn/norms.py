@@ -21,9 +21,10 @@ from jitops.stats import batch_norm, layer_norm, moments
 
 @op(x=Role.CONSTANT, running_mean=Role.OUT, running_var=Role.OUT)
 def _track(x: Array, running_mean: Array, running_var: Array, axis: int, share: float) -> None:
-    mean, var = moments(x, tuple(i for i in range(x.ndim) if i != axis), correction=1)
+    mean, var = moments(x, (*range(axis), *range(axis + 1, x.ndim)), correction=1)
     for running, value in ((running_mean, mean), (running_var, var)):
-        running[...] = (1 - share) * running + share * value
+        running *= 1 - share
+        running += share * value
 
 
 class BatchNorm(Module):
@@ -91,7 +92,9 @@ class BatchNorm(Module):
 
     def forward(self, x: Array) -> Array:
         """Normalize `x`, which has `num_features` channels along `channel_axis`."""
-        shape, channels = shape_of(x), len(self.running_mean)
+        buffers = self._buffers  # as attributes, each is found only after a failed search
+        mean, var = buffers["running_mean"].value, buffers["running_var"].value
+        shape, channels, tracked = shape_of(x), len(mean), buffers["num_batches_tracked"]
         size: int = math.prod(shape)
         axis = as_axis(self.channel_axis, len(shape), "channel_axis")
         if shape[axis] != channels:
@@ -99,15 +102,15 @@ class BatchNorm(Module):
         options: dict[str, Any] = {"channel_axis": axis, "eps": self.eps}
         if not self.training:
             # Copies: a later batch changes them in place, perhaps before this one's backward.
-            options.update(mean=duplicate(self.running_mean), var=duplicate(self.running_var))
+            options.update(mean=duplicate(mean), var=duplicate(var))
         elif size == channels:
             raise ValueError(f"x must have over one value a channel to train, got shape {shape}")
         y = batch_norm(x, self.weight, self.bias, **options)
         if self.training and size:
-            count = self.num_batches_tracked + 1
+            count = tracked.value + 1
             share = 1 / count if self.momentum is None else self.momentum
-            _track(detach(x), self.running_mean, self.running_var, axis, share)
-            self.num_batches_tracked = count
+            _track(detach(x), mean, var, axis, share)
+            tracked.value = count
         return y
 
 
