@@ -9,7 +9,7 @@ import numpy as np
 
 from jitops._core.checks import as_positive, as_real
 from jitops._core.kinds import Array
-from jitops.scatter import gather, scatter_update, segment_sum
+from jitops.scatter import gather, segment_sum
 from jitops.scatter.values import as_values
 from jitops.state.base import VALUES, Buffer, as_dtype, as_indices, as_rows, as_shape, take
 
@@ -75,8 +75,8 @@ class SparseMovingAverage(Buffer):
             values = as_values(
                 "values", take(boundary, "values", values, VALUES), rows, shape, dtype
             )
-            rows = rows.ravel()
-            values = np.broadcast_to(values, shape).reshape(rows.shape + self.shape[1:])
+            values = values if values.shape == shape else np.broadcast_to(values, shape)
+            rows, values = rows.ravel(), values.reshape(rows.size, *self.shape[1:])
             # Every copy of a row gets the row's sum, so they all write the same result.
             groups = np.searchsorted(np.sort(rows), rows)
             sums = segment_sum(values, groups, rows.size, mode="drop", deterministic=True)[groups]
@@ -84,8 +84,7 @@ class SparseMovingAverage(Buffer):
                 sums = sums.clip(-self.clip, self.clip)
             steps, old = self._counts[rows] + 1, self._average[rows]
             weights = self._weights(steps).reshape(rows.shape + (1,) * (old.ndim - 1))
-            new = old * (1 - weights) + sums * weights
-            scatter_update(self._average, rows, new, inplace=True, mode="drop")
+            self._average[rows] = old * (1 - weights) + sums * weights
             self._counts[rows] = steps
 
     def _select(self, table: Array, rows: Any) -> Array:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,10 @@ from jitops._core.transfer import moved
 from jitops.checkpoint import protocol
 from jitops.scatter.slots import require_in_range
 
-ARRAYS = Role.CONSTANT | Role.KEEP_HALF  # the role of what is stored
-VALUES = ARRAYS | Role.NUMBER
+# Plain ints: testing an enum member costs several times as much.
+CONSTANT, AS_STORED = int(Role.CONSTANT), int(Role.KEEP_HALF)
+ARRAYS = int(Role.CONSTANT | Role.KEEP_HALF)  # the role of what is stored
+VALUES = int(ARRAYS | Role.NUMBER)
 
 
 def as_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -37,7 +38,7 @@ def as_dtype(dtype: Any, *, floats_only: bool = False) -> np.dtype[Any]:
     return chosen
 
 
-def take(boundary: Boundary, name: str, value: Any, role: int = Role.CONSTANT) -> Array:
+def take(boundary: Boundary, name: str, value: Any, role: int = CONSTANT) -> Array:
     """An argument that cannot be left out."""
     if value is None:
         raise TypeError(f"{name} must be an array, got None")
@@ -62,14 +63,14 @@ def as_rows(boundary: Boundary, rows: Any, n: int, like: Array) -> Array:
         return as_indices("rows", rows, n)
     if rows.shape != (n,):
         raise ValueError(f"rows must have shape {(n,)} if it is a mask, got shape {rows.shape}")
-    return np.flatnonzero(rows)
+    return rows.nonzero()[0]
 
 
 def require_distinct(rows: Array) -> None:
     if rows.size > 1:
         ordered = np.sort(rows)
         repeated = ordered[1:] == ordered[:-1]
-        if repeated.any():
+        if np.count_nonzero(repeated):
             raise ValueError(f"rows must not repeat, got {int(ordered[repeated.argmax()])} twice")
 
 
@@ -109,12 +110,9 @@ class Buffer:
             self._ranges[name] = fill, most
         return self._state[name]
 
-    @contextlib.contextmanager
-    def _crossing(self, *pairs: tuple[str, Any], **arguments: Any) -> Iterator[Boundary]:
-        """Work on this buffer's device, with results in the kind of `arguments`."""
-        own = (f"the {type(self).__name__}", self._anchor)
-        with Boundary([own, *pairs, *arguments.items()]) as boundary:
-            yield boundary
+    def _crossing(self, *pairs: tuple[str, Any], **arguments: Any) -> Boundary:
+        """Enter this to work on the buffer's device, with results in the kind of `arguments`."""
+        return Boundary([(f"the {type(self).__name__}", self._anchor), *pairs, *arguments.items()])
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the whole state, as NumPy or CuPy arrays by name."""

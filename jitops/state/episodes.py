@@ -10,7 +10,7 @@ from jitops._core import tree
 from jitops._core.boundary import Boundary
 from jitops._core.checks import as_int, require_broadcast, require_integers
 from jitops._core.kinds import Array, array_module
-from jitops.scatter import gather, scatter_update
+from jitops.scatter import gather
 from jitops.scatter.values import as_values
 from jitops.state.base import ARRAYS, Buffer, as_rows, require_distinct, require_shape, take
 from jitops.state.rows import matched
@@ -95,7 +95,7 @@ class EpisodeBuffer(Buffer):
             values, ends = self._converted(named, index.shape), self._lengths[index]
             self._require_room("steps", int(ends.max()) + 1 if ends.size else 0)
             for stored, value in zip(self._steps, values, strict=True):
-                scatter_update(stored, (index, ends), value, inplace=True, mode="drop")
+                stored[index, ends] = value
             self._lengths[index] = ends + 1
 
     def replace(self, episodes: Any, lengths: Array, rows: Any = None) -> None:
@@ -120,11 +120,12 @@ class EpisodeBuffer(Buffer):
                     f"lengths must be in [0, {time}], the steps in episodes, "
                     f"got {least if least < 0 else most}"
                 )
-            lengths, times = lengths.astype(np.int64), array_module(index).arange(time)
-            slots = (index[..., None], np.where(times < lengths[..., None], times, -1))
+            live = array_module(index).arange(most) < lengths[..., None]
             self._erase(index)
             for stored, value in zip(self._steps, values, strict=True):
-                scatter_update(stored, slots, value, inplace=True, mode="drop")
+                mask = live.reshape(live.shape + (1,) * (stored.ndim - 2))
+                steps = value[:, :most] if index.ndim else value[:most]
+                stored[index, :most] = np.where(mask, steps, stored.dtype.type(0))
             self._lengths[index] = lengths
 
     def _erase(self, index: Array) -> None:

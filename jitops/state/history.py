@@ -8,7 +8,7 @@ import numpy as np
 
 from jitops._core.checks import as_int
 from jitops._core.kinds import Array, array_module
-from jitops.scatter import gather, scatter_update
+from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import (
     ARRAYS,
@@ -76,7 +76,7 @@ class FrameHistory(Buffer):
             frames = take(boundary, "frames", frames, ARRAYS)
             frames = self._converted(frames, index.shape + self.frame_shape)
             oldest = self._oldest[index]
-            scatter_update(self._frames, (index, oldest), frames, inplace=True, mode="drop")
+            self._frames[index, oldest] = frames
             self._oldest[index] = (oldest + 1) % self.length
 
     def reset(self, frames: Array, rows: Any = None) -> None:
@@ -99,4 +99,4 @@ class FrameHistory(Buffer):
         with self._crossing(rows=rows) as boundary:
             index = as_rows(boundary, rows, self.batch, self._frames)[..., None]
             ages = self._oldest[index] + array_module(index).arange(self.length)
-            return boundary.give(gather(self._frames, (index, ages), mode="wrap"))
+            return boundary.give(self._frames[index, ages % self.length])

@@ -12,8 +12,8 @@ from jitops._core.checks import as_finite, as_int, as_positive, one_of
 from jitops._core.kinds import Array, array_module, detach
 from jitops._core.layout import as_float, cast
 from jitops._core.randomness import generator
-from jitops.scatter import gather, scatter_update, segment_sum
-from jitops.state.base import Buffer, as_dtype, as_indices, require_shape, take
+from jitops.scatter import scatter_update, segment_sum
+from jitops.state.base import CONSTANT, Buffer, as_dtype, as_indices, require_shape, take
 from jitops.state.rows import require_finite
 
 _BLANK = -1
@@ -25,6 +25,11 @@ def _unit(x: Array) -> Array:
     is_zero = scale == 0
     x = np.where(is_zero, 1, x / np.where(is_zero, 1, scale))
     return np.where(is_zero, 0, x / np.sqrt((x * x).sum(axis=1, keepdims=True)))
+
+
+def _along(x: Array, columns: Array) -> Array:
+    """``np.take_along_axis(x, columns, 1)``, in a third of its time on small arrays."""
+    return x[array_module(x).arange(len(x))[:, None], columns]
 
 
 class KeyValueMemory(Buffer):
@@ -87,7 +92,7 @@ class KeyValueMemory(Buffer):
         self._recent = self._allocate("recent", (self.num_labels,), np.int64, _BLANK, size - 1)
         self._state["rng"] = generator(rng)
 
-    def _queries(self, boundary: Boundary, queries: Array, role: int = Role.CONSTANT) -> Array:
+    def _queries(self, boundary: Boundary, queries: Array, role: int = CONSTANT) -> Array:
         queries = take(boundary, "queries", queries, role)
         if queries.ndim != 2 or queries.shape[1] != self.key_size:
             raise ValueError(
@@ -109,8 +114,8 @@ class KeyValueMemory(Buffer):
         """The slots of the nearest keys, nearest first; equally near ones in the slots' order."""
         slots = np.argpartition(-similarities, self.neighbors - 1, axis=1)[:, : self.neighbors]
         slots = np.sort(slots, axis=1)
-        order = np.argsort(-np.take_along_axis(similarities, slots, 1), axis=1, kind="stable")
-        slots = np.take_along_axis(slots, order, 1)
+        order = np.argsort(-_along(similarities, slots), axis=1, kind="stable")
+        slots = _along(slots, order)
         # If more keys tie for nearest than there are neighbours, still agree with `update`.
         slots[:, 0] = similarities.argmax(axis=1)
         return slots
@@ -126,7 +131,7 @@ class KeyValueMemory(Buffer):
             queries = self._queries(boundary, queries)
             similarities = self._similarities(queries)
             slots = self._nearest(similarities)
-            near = np.take_along_axis(similarities, slots, 1)
+            near = _along(similarities, slots)
             sharpness = max(1.0, math.log(0.2 * self.neighbors) / self.margin)
             terms = np.exp((near - np.maximum(near[:, :1], -2)) * sharpness)
             confidence = terms / np.maximum(terms.sum(axis=1, keepdims=True), 1)
@@ -147,12 +152,12 @@ class KeyValueMemory(Buffer):
             similarities, xp = self._similarities(queries), array_module(labels)
             slots, recent = self._nearest(similarities), self._recent[labels]
             slots = xp.concatenate([slots, np.where(recent == _BLANK, slots[:, :1], recent)], 1)
-            near, found = np.take_along_axis(similarities, slots, 1), self._labels[slots]
+            near, found = _along(similarities, slots), self._labels[slots]
             right, wrong = found == labels, (found != labels) & (found != _BLANK)
 
             def best_key(among: Array) -> Array:
                 column = np.where(among, near, -np.inf).argmax(axis=1)[:, None]
-                return self._keys[np.take_along_axis(slots, column, 1)[:, 0]]
+                return self._keys[_along(slots, column)[:, 0]]
 
             direction = cast(best_key(wrong) - best_key(right), queries.dtype)
             hinge = (queries * direction).sum(axis=1) + self.margin
@@ -188,10 +193,10 @@ class KeyValueMemory(Buffer):
             slots = np.where(hit, nearest, free[np.maximum((~hit).cumsum() - 1, 0)])
             groups = np.searchsorted(np.sort(slots), slots)
             sums = segment_sum(queries, groups, batch, mode="drop", deterministic=True)[groups]
-            old = gather(self._keys, np.where(hit, slots, -1), mode="drop")
+            old = np.where(hit[:, None], self._keys[slots], 0)
             new = _unit(old + sums)
             new = np.where((new == 0).all(axis=1, keepdims=True), old, new)  # they cancelled
             self._ages += 1
-            for table, values in ((self._keys, new), (self._labels, labels), (self._ages, 0)):
-                scatter_update(table, slots, values, inplace=True, mode="drop")
+            # Queries that share a slot have the same label and the same new key.
+            self._keys[slots], self._labels[slots], self._ages[slots] = new, labels, 0
             scatter_update(self._recent, labels, slots, inplace=True, mode="drop")

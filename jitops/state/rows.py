@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
+from jitops._core.boundary import Boundary
 from jitops._core.dispatch import eagerly
 from jitops._core.kinds import Array, kind_of
 from jitops._core.tree import map_leaves, named_leaves
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
-from jitops.state.base import ARRAYS, VALUES, as_rows, take
+from jitops.state.base import ARRAYS, AS_STORED, VALUES, as_rows, take
 
 
 def matched(tree: Any, values: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -37,7 +37,7 @@ def matched(tree: Any, values: Any, name: str) -> Iterator[tuple[str, Any]]:
 def _assign(tree: Any, values: Any, rows: Any) -> None:
     named, given = named_leaves(tree, "tree"), list(matched(tree, values, "values"))
     with Boundary([*named, *given, ("rows", rows)]) as boundary:
-        targets = [boundary.take_written(name, x, Role.KEEP_HALF) for name, x in named]
+        targets = [boundary.take_written(name, x, AS_STORED) for name, x in named]
         if boundary.differentiated:
             raise TypeError(
                 f"{boundary.differentiated} cannot be changed in place while it is being "
@@ -107,7 +107,7 @@ def reset_rows(tree: Any, rows: Any = None) -> None:
 
 
 def require_finite(name: str, x: Array) -> None:
-    if x.dtype.kind == "f" and not (finite := np.isfinite(x)).all():
+    if x.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(x)) < x.size:
         position = tuple(map(int, np.unravel_index(int(finite.argmin()), x.shape)))
         where = f"[{', '.join(map(str, position))}]" if position else ""
         raise ValueError(f"{name}{where} must be finite, got {float(x[position])}")

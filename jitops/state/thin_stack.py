@@ -24,8 +24,9 @@ from jitops.autodiff.tape import Leaf, overwrites
 from jitops.autodiff.variable import recording, source_of
 from jitops.scatter import gather, scatter_add, scatter_update
 from jitops.scatter.values import as_values
-from jitops.state.base import as_indices, take
+from jitops.state.base import AS_STORED, as_indices, take
 
+_VALUES = int(Role.NUMBER | Role.KEEP_HALF)
 _consumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -81,12 +82,12 @@ def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tupl
     """Check a call; return the stack to work on and the step."""
     given = stack
     if writes and stack is not None:
-        stack = boundary.take_written("stack", stack, Role.KEEP_HALF)
+        stack = boundary.take_written("stack", stack, AS_STORED)
     else:
-        stack = take(boundary, "stack", stack, Role.KEEP_HALF)
+        stack = take(boundary, "stack", stack, AS_STORED)
     if stack is not given and str(getattr(given, "dtype", "")).endswith("bfloat16"):
         raise TypeError("stack must not be bfloat16, which every step would have to convert whole")
-    if _consumed.get(id(stack)) is stack:
+    if isinstance(stack, Traced) and _consumed.get(id(stack)) is stack:
         raise ValueError(
             "stack must be the handle that the latest thin_stack_get or thin_stack_set returned, "
             "got one that has been consumed"
@@ -123,7 +124,7 @@ def _get(stack: Array, index: Array) -> tuple[Array, Array]:
 def _set(stack: Array, index: Array, values: Array) -> Array:
     with Boundary([("stack", stack), ("index", index), ("values", values)]) as boundary:
         raw, step = _begin(boundary, stack, index, writes=True)
-        values = take(boundary, "values", values, Role.NUMBER | Role.KEEP_HALF)
+        values = take(boundary, "values", values, _VALUES)
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
         memory, new = detach(raw), detach(values)
         memory[step.slots] = new.copy() if np.may_share_memory(memory, new) else new

@@ -116,5 +116,5 @@ class TopN(Buffer):
 
 
 def _refuse_nan(name: str, scores: Array) -> None:
-    if (bad := np.isnan(scores)).any():
+    if np.count_nonzero(bad := np.isnan(scores)):
         raise ValueError(f"{name} must not be NaN, got one at position {int(bad.argmax())}")
