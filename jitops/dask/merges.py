@@ -87,15 +87,6 @@ def merge_extrema(beats: Any, a: Extremum, b: Extremum) -> Extremum:
     return Extremum(np.where(takes, b.value, a.value), np.where(takes, b.position, a.position))
 
 
-def coordinates_of(positions: Array, shape: Shape) -> list[Array]:
-    """Like ``np.unravel_index``, but with no check, and so no wait for the GPU."""
-    coordinates = []
-    for size in reversed(shape):
-        coordinates.append(positions % max(size, 1))
-        positions = positions // max(size, 1)
-    return coordinates[::-1]
-
-
 def position_of(coordinates: Any, origin: Shape, shape: Shape, like: Array) -> Array:
     """The flat positions in an array of `shape` of `coordinates` within the chunk at `origin`."""
     positions = np.zeros_like(like, dtype=np.int64)

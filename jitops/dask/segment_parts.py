@@ -18,7 +18,6 @@ from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
     Moments,
-    coordinates_of,
     deviations,
     finished,
     finite,
@@ -27,6 +26,7 @@ from jitops.dask.merges import (
     moments_from,
     position_of,
 )
+from jitops.regions.geometry import coordinates_of
 
 
 class Segments(NamedTuple):

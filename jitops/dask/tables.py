@@ -20,7 +20,6 @@ from jitops._core.kinds import Array, array_module
 from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
-    coordinates_of,
     deviations,
     merge_extrema,
     merge_moments,
@@ -53,37 +52,39 @@ _MERGES: dict[str, Any] = {
 def _of_shapes(runs: Runs, names: Collection[str], corner: Array) -> Table:
     if not ("bbox" in names or "centroid" in names or "covariance" in names):
         return {"area": geometry.areas(runs)}
-    area, totals, firsts, ends = geometry.extents(runs)
-    table = {"area": area, "totals": totals + corner * area[:, None].astype(np.float64)}
+    area, bounds, totals = geometry.extents(runs, averaged=False)
+    table = {"area": area[0], "totals": totals.T + corner * area.T.astype(np.float64)}
     if "bbox" in names:
-        table |= {"firsts": firsts + corner, "ends": ends + corner}
+        ndim = len(totals)
+        table |= {"firsts": bounds[:ndim].T + corner, "ends": bounds[ndim:].T + corner}
     if "covariance" in names:
-        table["scatter"] = geometry.scatter_matrices(runs, totals / area[:, None])
+        table["scatter"] = geometry.scatter_matrices(runs, totals / area).transpose(2, 0, 1)
     return table
 
 
-def _of_image(runs: Runs, image: Array, names: set[str], origin: Shape, shape: Shape) -> Table:
-    spread = ["var"] if names & {"var", "std"} else []
-    found = measure(runs, image, ["sum", *spread, *names & {"min", "max", "argmin", "argmax"}])
+def _of_image(
+    runs: Runs, image: Array, area: Array, names: set[str], origin: Shape, shape: Shape
+) -> Table:
+    wanted = names & {"var", "std", "min", "max", "argmin", "argmax"} | {"sum"}
+    found = {name: block.T for name, block in measure(runs, image, wanted).items()}
     table: Table = {name: found[name] for name in ("sum", "min", "max") if name in found}
 
     def around(pivots: Array) -> tuple[Array, Array]:
         centres = geometry.paint(runs, pivots).reshape(image.shape)
-        again = measure(runs, array_module(image).asarray(deviations(image, centres)), ["var"])
-        return again["mean"], again["var"]
+        again = measure(runs, array_module(image).asarray(deviations(image, centres)), {"var"})
+        return again["mean"].T, again["var"].T
 
-    if spread:
-        weight = found["area"][:, None].astype(np.float64)
+    if "var" in found:
+        weight = area[:, None].astype(np.float64)
         table["moments"] = moments_from(image, weight, found["mean"], found["var"], around)
     for name in sorted(names & {"argmin", "argmax"}):
         values = found[name.removeprefix("arg")]
-        table[name] = Extremum(
-            values, position_of(found[name].swapaxes(0, 1), origin, shape, values)
-        )
+        places = found[name].reshape(len(area), len(shape), values.shape[1]).swapaxes(0, 1)
+        table[name] = Extremum(values, position_of(places, origin, shape, values))
     if "weighted_centroid" in names:
         corner = array_module(image).asarray(origin, np.float64)[:, None]
-        moments = intensity.first_moments(intensity.pixels_of(image, runs), runs)
-        table["weighted"] = moments + corner * found["sum"][:, None]
+        moments, _ = intensity.first_moments(intensity.pixels_of(image, runs), runs)
+        table["weighted"] = moments.transpose(2, 0, 1) + corner * found["sum"][:, None]
     return table
 
 
@@ -94,7 +95,9 @@ def of_chunk(
     runs = runs_of(check_labels(labels), None if with_zero else 0)
     corner = array_module(labels).asarray(origin, np.int64)
     table = {"label": runs.ids, **_of_shapes(runs, names, corner)}
-    return table if image is None else table | _of_image(runs, image, names, origin, shape)
+    if image is None:
+        return table
+    return table | _of_image(runs, image, table["area"], names, origin, shape)
 
 
 def _merge_rows(a: Table, b: Table) -> Table:
@@ -137,7 +140,7 @@ def column(table: Table, name: str, at: Shape, shape: Shape) -> Array:
         axis, channel = (*at, 0)[:2]
         if name == "weighted_centroid":
             return table["weighted"][:, axis, channel] / table["sum"][:, channel]
-        return coordinates_of(table[name].position[:, channel], shape)[axis]
+        return geometry.coordinates_of(table[name].position[:, channel], shape)[axis]
     channel = at[0] if at else 0
     if name in ("var", "std"):
         var = table["moments"].var[:, channel]

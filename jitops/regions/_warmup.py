@@ -26,4 +26,5 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
         table.region_stats(labels, image, properties="var")
         table.region_stats(labels << 20, image, properties=_ON_REQUEST)
         cleanup.remove_small_regions(labels, 2)
+        cleanup.clear_border(labels)
         cleanup.fill_holes(mask)

@@ -10,12 +10,14 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_axes, as_int, as_real
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
-from jitops.regions.geometry import areas, extents, paint
+from jitops._core.layout import best_first
+from jitops.regions.geometry import areas, border_contacts, paint
 from jitops.regions.labeling import label_images
 from jitops.regions.links import rank_of, steps_within
-from jitops.regions.numbering import dtype_for
-from jitops.regions.runs import Runs, runs_of
+from jitops.regions.numbering import dtype_for, look_up
+from jitops.regions.runs import runs_of
 from jitops.regions.table import check_labels
+from jitops.regions.words import runs_backwards
 
 
 @op(labels=Role.CONSTANT)
@@ -86,18 +88,10 @@ def keep_largest_regions(labels: Array, k: int = 1) -> Array:
     """
     k, xp = as_int("k", k, minimum=0), array_module(labels)
     runs = runs_of(check_labels(labels))
-    largest = xp.argsort(-areas(runs), kind="stable")[:k]
-    values = xp.zeros_like(runs.ids)
+    largest = best_first(areas(runs))[:k]
+    values = xp.zeros(len(runs.ids), runs.ids.dtype)
     values[largest] = runs.ids[largest]
     return paint(runs, values)
-
-
-def _at_border(runs: Runs, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
-    _, _, firsts, ends = extents(runs)
-    touching = array_module(firsts).zeros(runs.ids.size, np.bool_)
-    for axis in axes:
-        touching |= (firsts[:, axis] == 0) | (ends[:, axis] == shape[axis])
-    return touching
 
 
 @op(labels=Role.CONSTANT)
@@ -120,7 +114,20 @@ def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> A
     """
     chosen = as_axes(axes, labels.ndim, "axes")
     runs = runs_of(check_labels(labels))
-    return paint(runs, runs.ids * ~_at_border(runs, labels.shape, chosen))
+    return paint(runs, runs.ids * np.logical_not(border_contacts(runs, chosen)))
+
+
+def _filled(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
+    ndim = gaps.ndim
+    neighbours = rank if len(axes) == ndim else steps_within(rank, axes, ndim)
+    parts, count = label_images(gaps, 0, neighbours, (False,) * ndim, False, 0, None, None)
+    enclosed = array_module(gaps).empty(count.item() + 1, np.bool_)
+    enclosed.fill(True)
+    for axis in axes:
+        ends = slice(None, None, max(gaps.shape[axis] - 1, 1))
+        enclosed[parts[(slice(None),) * axis + (ends,)]] = False
+    enclosed[0] = True
+    return look_up(enclosed, parts)
 
 
 @op(mask=Role.CONSTANT, narrow=None)
@@ -153,8 +160,6 @@ def fill_holes(
     rank = rank_of(connectivity, len(chosen))
     if not mask.size or not chosen:
         return mask.astype(np.bool_)
-    neighbours = rank if axes is None else steps_within(rank, chosen, mask.ndim)
-    parts, _ = label_images(mask == 0, 0, neighbours, (False,) * mask.ndim, False, 0, None, None)
-    runs = runs_of(parts)
-    outside = paint(runs, _at_border(runs, mask.shape, chosen))
-    return array_module(mask).logical_not(outside, out=outside)
+    if runs_backwards(gaps := mask == 0):  # any numbering will do, so work in the memory's order
+        return _filled(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen)).T
+    return _filled(gaps, rank, chosen)

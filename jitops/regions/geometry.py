@@ -1,11 +1,10 @@
 """What the runs alone tell about each region, and painting a value over each.
 
-Results have a row for each slot, and the caller's axes in the caller's order.
+Results have the slots along their last axis, and the caller's axes in the caller's order.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from jitops._core.compile import rule
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops.regions.runs import Runs
-from jitops.regions.sweep import sweep
-from jitops.regions.words import I64, UNSIGNED, U
+from jitops.regions.sweep import each_slot, sweep
+from jitops.regions.words import I64, U, as_signed
 
 
 @rule
@@ -33,6 +32,15 @@ def coordinate(position: int, shape: Any, first: int, axis: int) -> Any:
     return split(position, shape[first + axis])[1]
 
 
+def coordinates_of(positions: Array, shape: tuple[int, ...]) -> list[Array]:
+    """Like ``np.unravel_index``, but with no check, and so no wait for the GPU."""
+    coordinates = []
+    for size in reversed(shape):
+        coordinates.append(positions % max(size, 1))
+        positions = positions // max(size, 1)
+    return coordinates[::-1]
+
+
 def _area_step(add: Any, lower: Any) -> Any:
     @rule
     def step(
@@ -45,6 +53,31 @@ def _area_step(add: Any, lower: Any) -> Any:
 
 def areas(runs: Runs) -> Array:
     return sweep(_area_step, runs, sums=(1, np.int64))[0].ravel()
+
+
+def _border_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, axes: int, shape: Any
+    ) -> None:
+        span = end - start
+        for axis in range(len(shape) - 1, -1, -1):
+            start, at = split(start, shape[axis])
+            if axes >> axis & 1 and (at == 0 or at + span == shape[axis]):
+                add(tables, row, 0, 1)
+            span = 1
+
+    return step
+
+
+def border_contacts(runs: Runs, axes: tuple[int, ...]) -> Array:
+    """For each slot, a count that is 0 unless it reaches an end of one of `axes`."""
+    last, bits = len(runs.shape) - 1, 0
+    for axis in axes:
+        bits |= 1 << (last - axis if runs.backwards else axis)
+    shape = runs.shape or (1,)
+    table, _ = sweep(_border_step, runs, sums=(1, np.int64), given=as_signed(bits), numbers=shape)
+    return table.ravel()
 
 
 def _extent_step(add: Any, lower: Any) -> Any:
@@ -67,23 +100,29 @@ def _extent_step(add: Any, lower: Any) -> Any:
     return step
 
 
-def in_callers_order(runs: Runs, table: Array) -> Array:
-    """`table`, whose second axis follows the axes of the runs."""
-    return table[:, ::-1] if runs.backwards else table
+@rule
+def _finish_extents(slot: Any, sums: Any, lows: Any, boxes: Any, centres: Any, how: Any) -> None:
+    (backwards, averaged), ndim = how, len(centres)
+    area = sums[slot, sums.shape[1] - 1]
+    boxes[2 * ndim, slot] = area
+    for axis in range(ndim):
+        own = ndim - 1 - axis if backwards else axis
+        centres[axis, slot] = sums[slot, own] / area if averaged else sums[slot, own]
+        boxes[axis, slot] = lows[slot, own] if area else 0
+        boxes[ndim + axis, slot] = -lows[slot, ndim + own] if area else 0
 
 
-def extents(runs: Runs) -> tuple[Array, Array, Array, Array]:
-    """Each slot's area, sums of coordinates, least coordinates and exclusive greatest ones."""
-    shape = runs.shape or (1,)
-    n, ndim = len(shape), len(runs.shape)
+def extents(runs: Runs, averaged: bool = True) -> tuple[Array, Array, Array]:
+    """The area; the least coordinates and then the exclusive greatest; and their means or sums."""
+    shape, ndim, rows = runs.shape or (1,), len(runs.shape), len(runs.ids)
+    n = len(shape)
     sums, lows = sweep(
         _extent_step, runs, sums=(n + 1, np.float64), lows=(2 * n, np.int64), numbers=shape
     )
-    # In Fortran order, arithmetic on the tables runs along their long axis.
-    sums, lows = map(array_module(sums).asfortranarray, (sums, lows))
-    parts = (sums[:, :ndim], lows[:, :ndim], -lows[:, n : n + ndim])
-    totals, firsts, ends = (in_callers_order(runs, part) for part in parts)
-    return sums[:, n].astype(np.int64), totals, firsts, ends
+    xp = array_module(sums)
+    boxes, centres = xp.empty((2 * ndim + 1, rows), np.int64), xp.empty((ndim, rows))
+    each_slot(sums, _finish_extents, lows, boxes, centres, (runs.backwards, averaged))
+    return boxes[-1:], boxes[:-1], centres
 
 
 def _scatter_step(add: Any, lower: Any) -> Any:
@@ -104,27 +143,26 @@ def _scatter_step(add: Any, lower: Any) -> Any:
 
 
 def scatter_matrices(runs: Runs, centroids: Array) -> Array:
-    """Each slot's sums of products of the coordinates' distances from its centroid."""
-    xp, ndim = array_module(centroids), len(runs.shape)
+    """The sums of products of the coordinates' distances from the centroid: (axes, axes, slots)."""
+    xp, (ndim, rows) = array_module(centroids), centroids.shape
     if not ndim:
-        return xp.zeros((runs.ids.size, 0, 0))
-    centres = dense(in_callers_order(runs, centroids))
+        return xp.zeros((0, 0, rows))
+    centres = dense((centroids[::-1] if runs.backwards else centroids).T)
     sums, _ = sweep(
         _scatter_step, runs, sums=(ndim * ndim, np.float64), given=centres, numbers=runs.shape
     )
-    lower = sums.reshape(runs.ids.size, ndim, ndim)
-    full = lower + lower.transpose(0, 2, 1) * (1 - xp.eye(ndim))
-    return full[:, ::-1, ::-1] if runs.backwards else full
+    lower = sums.T.reshape(ndim, ndim, rows)
+    full = lower + lower.transpose(1, 0, 2) * (1 - xp.eye(ndim))[:, :, None]
+    return full[::-1, ::-1] if runs.backwards else full
 
 
 def _paint_step(add: Any, lower: Any) -> Any:
     @rule
     def step(
-        tables: Any, row: int, slot: int, start: int, end: int, out: Any, values: Any, numbers: Any
+        tables: Any, row: int, slot: int, start: int, end: int, out: Any, values: Any, channels: int
     ) -> None:
-        channels = numbers[0]
         for channel in range(channels):
-            value = values[U(slot), U(channel)]
+            value = values[U(slot * channels + channel)]
             for at in range(start, end):
                 out[U(at * channels + channel)] = value
 
@@ -132,13 +170,11 @@ def _paint_step(add: Any, lower: Any) -> Any:
 
 
 def paint(runs: Runs, values: Array) -> Array:
-    """An image with ``values[slot]`` over each run and zeros elsewhere."""
-    trailing, bits = values.shape[1:], UNSIGNED[values.dtype.itemsize]
-    channels = math.prod(trailing)
-    out = array_module(values).zeros(math.prod(runs.shape) * channels, values.dtype)
-    table = dense(values).ravel().view(bits).reshape(runs.ids.size, channels)
-    sweep(_paint_step, runs, data=out.view(bits), given=table, numbers=(channels,))
-    out, ndim = out.reshape(runs.shape + trailing), len(runs.shape)
+    """An image with ``values[slot]``, a number or a row of them, over each run; else zeros."""
+    trailing, ndim = values.shape[1:], len(runs.shape)
+    out = array_module(values).zeros(runs.shape + trailing, values.dtype)
+    table, channels = (dense(values).ravel(), trailing[0]) if trailing else (values, 1)
+    sweep(_paint_step, runs, data=out.ravel(), given=table, numbers=channels)
     return out.transpose(*range(ndim)[::-1], *range(ndim, out.ndim)) if runs.backwards else out
 
 

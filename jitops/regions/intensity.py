@@ -1,4 +1,4 @@
-"""What an image holds under each region. Results have a row for each slot and end in channels."""
+"""What an image holds under each region. The last two axes of a result are channels and slots."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import numpy as np
 from jitops._core.compile import rule
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import cast, dense
+from jitops._core.scalar import sqrt
 from jitops.autodiff.primitive import primitive
-from jitops.regions.geometry import coordinate, in_callers_order, paint, split
+from jitops.regions.geometry import areas, coordinate, coordinates_of, paint, split
 from jitops.regions.runs import Runs
-from jitops.regions.sweep import StepMaker, sweep
-from jitops.regions.words import U
+from jitops.regions.sweep import HIGHEST, StepMaker, each_slot, sweep
+from jitops.regions.words import U, as_numbers
 
+_LONG = frozenset(map(np.dtype, (np.int64, np.uint64)))
 _SHAPE = 3  # where the shape begins in a step's numbers, after `Pixels.layout`
 
 
@@ -29,21 +31,18 @@ class Pixels(NamedTuple):
 
 def pixels_of(image: Array, runs: Runs) -> Pixels:
     """`image`, of the labels' shape with or without a last axis of channels."""
-    ndim = len(runs.shape)
-    axes = tuple(range(ndim)[:: -1 if runs.backwards else 1])
+    image, ndim = as_numbers(image), len(runs.shape)
     if image.ndim == ndim:
-        image, layout = image.transpose(axes), (1, 1, 0)
-    elif (planar := image.transpose(ndim, *axes)).flags.c_contiguous:
-        image, layout = planar, (len(planar), 1, math.prod(runs.shape))
-    else:
-        image, layout = image.transpose(*axes, ndim), (image.shape[-1], image.shape[-1], 1)
-    flat = dense(image).ravel()
-    return Pixels(flat.view(np.uint8) if flat.dtype.kind == "b" else flat, layout)
+        return Pixels(dense(image.T if runs.backwards else image).ravel(), (1, 1, 0))
+    axes, channels = range(ndim)[:: -1 if runs.backwards else 1], image.shape[-1]
+    if (planar := image.transpose(ndim, *axes)).flags.c_contiguous:
+        return Pixels(dense(planar).ravel(), (channels, 1, math.prod(runs.shape)))
+    return Pixels(dense(image.transpose(*axes, ndim)).ravel(), (channels, channels, 1))
 
 
 def wide_dtype(dtype: np.dtype[Any]) -> Any:
     """The 64-bit dtype that holds every value of `dtype`."""
-    return {"f": np.float64, "u": np.uint64}.get(dtype.kind, np.int64)
+    return np.float64 if dtype.kind == "f" else np.uint64 if dtype.kind == "u" else np.int64
 
 
 @rule
@@ -64,13 +63,14 @@ def _inverted(x: Any) -> Any:
 
 @functools.cache
 def _total_step(flip: Any) -> StepMaker:
-    """Sums and, given a `flip`, three minima: of values, flipped values, and 0 for each NaN."""
+    """Sums, then the area. With `flip`, minima: of values, flipped values, and 0 for each NaN."""
 
     def make(add: Any, lower: Any) -> Any:
         @rule
         def total(
             tables: Any, row: int, slot: int, start: int, end: int, values: Any, _: Any, layout: Any
         ) -> None:
+            add(tables, row, layout[0], type(tables[0][0, 0])(end - start))
             for channel in range(layout[0]):
                 result = type(tables[0][0, 0])(0)
                 for at in range(start, end):
@@ -82,6 +82,7 @@ def _total_step(flip: Any) -> StepMaker:
             tables: Any, row: int, slot: int, start: int, end: int, values: Any, _: Any, layout: Any
         ) -> None:
             channels, like = layout[0], tables[1][0, 0]
+            add(tables, row, channels, np.float64(end - start))
             for channel in range(channels):
                 low = high = _read(values, layout, start, channel)
                 result, unordered = 0.0, False
@@ -104,74 +105,127 @@ def _total_step(flip: Any) -> StepMaker:
 def exact_totals(image: Array, runs: Runs) -> Array:
     """Sums in `wide_dtype`, so that integers stay integers."""
     values, layout = pixels_of(image, runs)
-    sums = (layout[0], wide_dtype(image.dtype))
-    return sweep(_total_step(None), runs, sums=sums, data=values, numbers=layout)[0]
+    sums = (layout[0] + 1, wide_dtype(image.dtype))
+    return sweep(_total_step(None), runs, sums=sums, data=values, numbers=layout)[0].T[:-1]
+
+
+@rule
+def _difference(x: Any, mean: float) -> float:
+    return np.float64(x) - mean
+
+
+@rule
+def _long_difference(x: Any, mean: float) -> float:
+    """``x - mean`` without first rounding a 64-bit integer."""
+    high, low = np.float64(x >> type(x)(32)), np.float64(x & type(x)(2**32 - 1))
+    return (high * 2.0**32 - mean) + low
+
+
+@functools.cache
+def _deviation_step(difference: Any) -> StepMaker:
+    """The sums of the deviations from the means, and then of their squares."""
+
+    def make(add: Any, lower: Any) -> Any:
+        @rule
+        def step(
+            tables: Any, row: int, slot: int, start: int, end: int, values: Any, sums: Any, how: Any
+        ) -> None:
+            channels = how[0]
+            for channel in range(channels):
+                mean = sums[U(slot), U(channel)] / sums[U(slot), U(channels)]
+                first = second = 0.0
+                for at in range(start, end):
+                    deviation = difference(_read(values, how, at, channel), mean)
+                    first += deviation
+                    second += deviation * deviation
+                add(tables, row, channel, first)
+                add(tables, row, channels + channel, second)
+
+        return step
+
+    return make
+
+
+@rule
+def _finish_moments(slot: Any, sums: Any, deviations: Any, out: Any, _: Any, __: Any) -> None:
+    channels = sums.shape[1] - 1
+    area = sums[slot, channels]
+    for c in range(channels):
+        out[c, slot], out[channels + c, slot] = sums[slot, c], sums[slot, c] / area
+        if len(out) > 2 * channels:
+            drift = deviations[slot, c] / area  # which corrects for the rounding of the mean
+            var = deviations[slot, channels + c] / area - drift * drift
+            var = 0.0 if var < 0 else var
+            out[2 * channels + c, slot], out[3 * channels + c, slot] = var, sqrt(var)
+
+
+@functools.cache
+def _finish_extremes(flip: Any) -> Any:
+    @rule
+    def finish(slot: Any, lows: Any, out: Any, missing: Any, _: Any, __: Any) -> None:
+        channels = len(out) // 2
+        for c in range(channels):
+            low, high = lows[slot, c], flip(lows[slot, channels + c])
+            if low > high or not lows[slot, 2 * channels + c]:
+                low = high = type(low)(missing)
+            out[c, slot], out[channels + c, slot] = low, high
+
+    return finish
 
 
 @primitive
-def totals(image: Array, *, runs: Runs, extremes: bool = False) -> tuple[Array, Array]:
-    """The float64 sums and, if `extremes`, the minima and maxima along a second axis.
+def summaries(
+    image: Array, *, runs: Runs, dtype: Any, spread: bool, extremes: bool
+) -> tuple[Array, Array]:
+    """Two tables, with a row for each property and channel.
 
-    Both extremes are NaN where a region holds one, and arbitrary where it has no element.
+    The first, in `dtype`, has the sums and means and, if `spread`, the variances and deviations.
+    If `extremes`, the second has the minima and maxima: NaN where a region holds one, and NaN or 0
+    where it has no element. Only the sums and means have a gradient.
     """
-    (values, layout), is_float = pixels_of(image, runs), image.dtype.kind == "f"
-    channels, flip = layout[0], _negated if is_float else _inverted
+    values, layout = pixels_of(image, runs)
+    xp, own, channels, rows = array_module(values), values.dtype, layout[0], len(runs.ids)
+    flip, missing = (_negated, math.nan) if own.kind == "f" else (_inverted, 0)
     sums, lows = sweep(
         _total_step(flip if extremes else None),
         runs,
-        sums=(channels, np.float64),
-        lows=(3 * channels, wide_dtype(values.dtype)) if extremes else None,
+        sums=(channels + 1, np.float64),
+        lows=(3 * channels, wide_dtype(own)) if extremes else None,
         data=values,
         numbers=layout,
     )
-    if not extremes:
-        return sums, None
-    lows = lows.reshape(runs.ids.size, 3, channels)
-    lows[:, 1] = flip(lows[:, 1])
-    if is_float:
-        return sums, array_module(lows).where(lows[:, 2:] == 0, np.nan, lows[:, :2])
-    return sums, lows[:, :2]
+    deviations, bounds = sums, None
+    if spread:
+        step = _deviation_step(_long_difference if own in _LONG else _difference)
+        deviations, _ = sweep(
+            step, runs, sums=(2 * channels, np.float64), data=values, given=sums, numbers=layout
+        )
+    moments = xp.empty(((4 if spread else 2) * channels, rows), dtype)
+    each_slot(sums, _finish_moments, deviations, moments, 0, 0)
+    if extremes:
+        bounds = xp.empty((2 * channels, rows), image.dtype)
+        each_slot(lows, _finish_extremes(flip), bounds, missing, 0, 0)
+    return moments, bounds
 
 
 @primitive
-def _spread(table: Array, *, runs: Runs) -> Array:
-    return paint(runs, table)
+def _painted(table: Array, *, runs: Runs) -> Array:
+    return paint(runs, table.T)
 
 
-totals.defvjp(
-    lambda g, out, image, *, runs, extremes=False: _spread(
-        cast(g[0], image.dtype), runs=runs
-    ).reshape(image.shape)
-)
-_spread.defvjp(lambda g, out, table, *, runs: cast(totals(g, runs=runs)[0], table.dtype))
+def _summaries_rule(g: Any, out: Any, image: Array, *, runs: Runs, spread: bool, **_: Any) -> Array:
+    channels = len(g[0]) // (4 if spread else 2)
+    each = g[0][:channels] + g[0][channels : 2 * channels] / np.maximum(areas(runs), 1)
+    return _painted(cast(each, image.dtype), runs=runs).reshape(image.shape)
 
 
-def _deviation_step(add: Any, lower: Any) -> Any:
-    @rule
-    def step(
-        tables: Any, row: int, slot: int, start: int, end: int, values: Any, means: Any, layout: Any
-    ) -> None:
-        for channel in range(layout[0]):
-            mean, first, second = means[U(slot), U(channel)], 0.0, 0.0
-            for at in range(start, end):
-                deviation = np.float64(_read(values, layout, at, channel)) - mean
-                first += deviation
-                second += deviation * deviation
-            add(tables, row, channel, first)
-            add(tables, row, layout[0] + channel, second)
-
-    return step
+def _painted_rule(g: Array, out: Array, table: Array, *, runs: Runs) -> Array:
+    moments, _ = summaries(g, runs=runs, dtype=table.dtype, spread=False, extremes=False)
+    return moments[: len(table)]
 
 
-def variances(pixels: Pixels, runs: Runs, means: Array, counts: Array) -> Array:
-    """A second pass about the `means`. The mean deviation corrects for their rounding."""
-    values, layout = pixels
-    n = layout[0]
-    sums, _ = sweep(
-        _deviation_step, runs, sums=(2 * n, np.float64), data=values, given=means, numbers=layout
-    )
-    sums /= counts
-    return np.maximum(sums[:, n:] - sums[:, :n] ** 2, 0.0)
+summaries.defvjp(_summaries_rule)
+_painted.defvjp(_painted_rule)
 
 
 @functools.cache
@@ -189,9 +243,9 @@ def _locating_step(backwards: bool) -> StepMaker:
             how: Any,
         ) -> None:
             for column in range(2 * how[0]):
-                goal, channel = goals[slot, column], column % how[0]
+                goal, channel = goals[column, slot], column % how[0]
                 for at in range(start, end):
-                    x = type(goal)(_read(values, how, at, channel))
+                    x = _read(values, how, at, channel)
                     if x == goal or x != x:
                         position = at
                         if backwards:  # the position in the caller's C order decides ties
@@ -208,22 +262,21 @@ def _locating_step(backwards: bool) -> StepMaker:
 
 
 def locate(pixels: Pixels, runs: Runs, extremes: Array) -> Array:
-    """The coordinates of the first of each of the `extremes`: (slots, 2, axes, channels)."""
-    values, layout = pixels
-    rows, columns = runs.ids.size, 2 * layout[0]
+    """Where the first of each of the `extremes` is, or -1: (2, axes, channels, slots)."""
+    (values, layout), (columns, rows) = pixels, extremes.shape
     _, positions = sweep(
         _locating_step(runs.backwards),
         runs,
         lows=(columns, np.int64),
         data=values,
-        given=dense(extremes).reshape(rows, columns),
+        given=as_numbers(extremes),
         numbers=layout + (runs.shape if runs.backwards else ()),
     )
-    shape = runs.shape[::-1] if runs.backwards else runs.shape
-    positions = positions.reshape(rows, 2, layout[0])
-    found = array_module(values).empty((rows, 2, len(shape), layout[0]), np.int64)
-    for axis, size in reversed(list(enumerate(shape))):
-        found[:, :, axis], positions = positions % max(size, 1), positions // max(size, 1)
+    xp, shape = array_module(values), runs.shape[::-1] if runs.backwards else runs.shape
+    positions = positions.T.reshape(2, layout[0], rows)
+    found = xp.empty((2, len(shape), layout[0], rows), np.int64)
+    for axis, coordinates in enumerate(coordinates_of(positions, shape)):
+        found[:, axis] = xp.where(positions == HIGHEST[np.int64], -1, coordinates)
     return found
 
 
@@ -239,6 +292,7 @@ def _moment_step(add: Any, lower: Any) -> Any:
                 x = np.float64(_read(values, how, at, channel))
                 mass += x
                 moment += x * np.float64(at - start)
+            add(tables, row, ndim * channels + channel, mass)
             for axis in range(ndim):
                 first = mass * np.float64(coordinate(start, how, _SHAPE, axis))
                 add(
@@ -251,13 +305,14 @@ def _moment_step(add: Any, lower: Any) -> Any:
     return step
 
 
-def first_moments(pixels: Pixels, runs: Runs) -> Array:
-    """The sums of values times coordinates: (slots, axes, channels)."""
+def first_moments(pixels: Pixels, runs: Runs) -> tuple[Array, Array]:
+    """The sums of values times coordinates, (axes, channels, slots), and those of the values."""
     values, layout = pixels
     shape = runs.shape or (1,)
-    columns = len(shape) * layout[0]
+    columns = (len(shape) + 1) * layout[0]
     sums, _ = sweep(
         _moment_step, runs, sums=(columns, np.float64), data=values, numbers=layout + shape
     )
-    sums = sums.reshape(runs.ids.size, len(shape), layout[0])
-    return in_callers_order(runs, sums[:, : len(runs.shape)])
+    sums = sums.T.reshape(len(shape) + 1, layout[0], len(sums))
+    moments = sums[: len(runs.shape)]
+    return moments[::-1] if runs.backwards else moments, sums[-1]

@@ -69,13 +69,13 @@ def _middles_cuda(values: Array, edges: Array) -> tuple[Array, Array]:
 
 
 def medians(pixels: Pixels, runs: Runs) -> Array:
-    """In float64; arbitrary for a region that holds a NaN or nothing."""
+    """In float64, (channels, slots); NaN for a region with no element, arbitrary with a NaN."""
     (channels, step, channel_step), xp = pixels.layout, array_module(pixels.values)
     positions, edges = grouped(runs)
     positions *= step
-    result = xp.zeros((runs.ids.size, channels))
+    result = xp.zeros((channels, runs.ids.size))
     for channel in range(channels if positions.size else 0):
         values = pixels.values[channel * channel_step :][positions]
         lower, upper = (x.astype(np.float64) for x in _middles(values, edges))
-        result[:, channel] = xp.where(lower == upper, lower, lower / 2 + upper / 2)
-    return result
+        result[channel] = xp.where(lower == upper, lower, lower / 2 + upper / 2)
+    return xp.where(edges[:-1] < edges[1:], result, np.nan)

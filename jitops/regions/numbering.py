@@ -1,4 +1,4 @@
-"""The dtype of a label image."""
+"""The dtype of a label image, and the replacing of its labels."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import functools
 from typing import Any
 
 import numpy as np
+
+from jitops._core.compile import kernel
+from jitops._core.dispatch import Variants
+from jitops._core.kinds import Array
+from jitops._core.threads import run_ranges
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -27,3 +32,22 @@ def dtype_for(count: int, wanted: np.dtype[Any] | None) -> np.dtype[Any]:
             f"{count:,} regions"
         )
     return wanted
+
+
+@kernel
+def _look_up(lo: int, hi: int, table: Any, labels: Any, out: Any) -> None:
+    for at in range(np.uint64(lo), np.uint64(hi)):
+        out[at] = table[np.uint64(labels[at])]
+
+
+@Variants
+def look_up(table: Array, labels: Array, out: Array = None) -> Array:
+    """``table[labels]`` for dense `labels` that are all within it. `out` may be `labels`."""
+    out = np.empty(labels.shape, table.dtype) if out is None else out
+    run_ranges(_look_up, labels.size, 2 * labels.size, table, labels.ravel(), out.ravel())
+    return out
+
+
+@look_up.defcuda
+def _look_up_cuda(table: Array, labels: Array, out: Array = None) -> Array:
+    return table.take(labels, out=out)

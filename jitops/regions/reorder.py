@@ -9,7 +9,7 @@ import numpy as np
 
 from jitops._core.compile import kernel
 from jitops._core.scalar import lowest_bit, popcount
-from jitops._core.threads import run_ranges
+from jitops.regions.numbering import look_up
 from jitops.regions.words import I64, ONE, STARTS, ZERO, U, low_bits
 
 
@@ -52,12 +52,6 @@ def _rank_firsts(firsts: Any, marks: Any, ranks: Any, size: int, counts: Any) ->
         counts[image], done = last - done, last
 
 
-@kernel
-def _look_up(lo: int, hi: int, table: Any, numbers: Any) -> None:
-    for run in range(lo + 1, hi + 1):
-        table[U(run)] = numbers[table[U(run)]]
-
-
 def reorder(
     planes: np.ndarray,
     table: np.ndarray,
@@ -70,9 +64,9 @@ def reorder(
 
     The labels come numbered through the whole stack, and leave numbered from 1 in each image.
     """
-    size, runs = math.prod(shape), table.size - 1
+    size, labels = math.prod(shape), table[1:]
     firsts = np.full(regions + 1, size * counts.size, position_dtype)
     _find_firsts(planes, table, np.array([n for n in shape if n > 1] or [1]), firsts)
     marks = np.zeros(len(planes), U)
     _rank_firsts(firsts, marks, np.zeros(marks.size, position_dtype), size, counts)
-    run_ranges(_look_up, runs, 2 * runs, table, firsts)
+    look_up(firsts, labels, labels)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from jitops._core.compile import kernel
 from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
+from jitops._core.layout import dense
 from jitops._core.scalar import lowest_bit, popcount
 from jitops._core.warp import thread_index
 from jitops.regions.pack import block_shift, in_strips, pack_in_warp, pack_strips
@@ -22,6 +22,7 @@ from jitops.regions.words import (
     ZERO,
     Source,
     U,
+    as_numbers,
     comb_of,
     runs_backwards,
     source_of,
@@ -43,7 +44,7 @@ class Runs(NamedTuple):
 
 @kernel
 def _list(
-    lo: int, hi: int, first: int, _: int, planes: Any, values: Any, spans: Any, labels: Any
+    lo: int, hi: int, first: int, _: int, planes: Any, values: Any, at: Any, to: Any, labels: Any
 ) -> None:
     """List the runs that start or end in words `lo` to `hi`, after the `first` earlier ones."""
     carry = planes[lo, FOREGROUND] >> U(63)
@@ -53,24 +54,24 @@ def _list(
         ends = ((found << ONE) | carry) & (starts | ~found)
         carry = found >> U(63)
         while starts:
-            at = 64 * word + lowest_bit(starts)
-            spans[0, opened], labels[opened] = at, values[U(at)]
+            start = 64 * word + lowest_bit(starts)
+            at[opened], labels[opened] = start, values[U(start)]
             opened, starts = opened + ONE, starts & (starts - ONE)
         while ends:
-            spans[1, closed] = 64 * word + lowest_bit(ends)
+            to[closed] = 64 * word + lowest_bit(ends)
             closed, ends = closed + ONE, ends & (ends - ONE)
     if carry and 64 * hi == values.size:
-        spans[1, closed] = values.size
+        to[closed] = values.size
 
 
 @Variants
-def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array]:
-    """The runs' starts and ends as two rows, and their values."""
+def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
+    """The runs' starts, ends and values."""
     planes, strips = pack_strips(source, (True, row, comb_of(row), True, False, _NO_LINKS))
     count = strips[-1][-1]
-    spans, labels = np.empty((2, count), np.int64), np.empty(count, values.dtype)
-    in_strips(_list, strips, planes, values, spans, labels)
-    return spans, labels
+    listed = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, values.dtype)
+    in_strips(_list, strips, planes, values, *listed)
+    return listed
 
 
 @cuda_kernel
@@ -84,7 +85,7 @@ def _count_runs(
 
 
 @cuda_kernel
-def _list_runs(planes: Any, totals: Any, values: Any, spans: Any, labels: Any) -> None:
+def _list_runs(planes: Any, totals: Any, values: Any, at: Any, to: Any, labels: Any) -> None:
     """Runs end with their word here, so that no thread gets more than 64 elements to measure."""
     word = thread_index()
     if word < totals.size:
@@ -92,14 +93,14 @@ def _list_runs(planes: Any, totals: Any, values: Any, spans: Any, labels: Any) -
         heads = starts | (found & ONE)
         ends = (found << ONE) & (starts | ~found)
         for run in range(totals[word] - popcount(heads), totals[word]):
-            at = 64 * word + lowest_bit(heads)
-            spans[0, run], labels[run] = at, values[at]
-            spans[1, run] = 64 * word + (lowest_bit(ends) if ends != ZERO else 64)
+            start = 64 * word + lowest_bit(heads)
+            at[run], labels[run] = start, values[start]
+            to[run] = 64 * word + (lowest_bit(ends) if ends != ZERO else 64)
             heads, ends = heads & (heads - ONE), ends & (ends - ONE)
 
 
 @_encode.defcuda
-def _encode_cuda(values: Array, source: Source, row: int) -> tuple[Array, Array]:
+def _encode_cuda(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
     xp, words = array_module(values), (values.size + 63) >> 6
     shift = block_shift(words)
     grid = (-(-words >> shift), 1 << shift)
@@ -107,26 +108,26 @@ def _encode_cuda(values: Array, source: Source, row: int) -> tuple[Array, Array]
     _count_runs.launch(*grid, planes, counts, *source, row, comb_of(row))
     totals = counts.cumsum()
     count = int(totals[-1])
-    spans, labels = xp.empty((2, count), np.int64), xp.empty(count, values.dtype)
+    listed = xp.empty(count, np.int64), xp.empty(count, np.int64), xp.empty(count, values.dtype)
     if count:
-        _list_runs.launch(*grid, planes, totals, values, spans, labels)
-    return spans, labels
+        _list_runs.launch(*grid, planes, totals, values, *listed)
+    return listed
 
 
 def runs_of(labels: Array, background: float | None = 0, *, c_order: bool = False) -> Runs:
     """The runs of every label but `background`. Unless `c_order`, they follow the layout."""
-    backwards = not c_order and runs_backwards(labels)
+    labels, backwards = as_numbers(labels), not c_order and runs_backwards(labels)
     if backwards:
         labels = labels.T
-    dtype = np.uint8 if labels.dtype.kind == "b" else labels.dtype
-    if not labels.size:
+    shape, dtype = labels.shape, labels.dtype
+    if 0 in shape:
         xp = array_module(labels)
         nothing = xp.empty(0, np.int64)
-        return Runs(nothing, nothing, nothing, xp.empty(0, dtype), labels.shape, backwards)
+        return Runs(nothing, nothing, nothing, xp.empty(0, dtype), shape, backwards)
     source = source_of(labels, background)
-    spans, values = _encode(source[0], source, math.prod(labels.shape[-1:]))
-    ids, slots = slots_of(values if values.dtype.kind == "f" else values.view(dtype))
-    return Runs(spans[0], spans[1], slots, ids, labels.shape, backwards)
+    starts, ends, values = _encode(source[0], source, shape[-1] if shape else 1)
+    ids, slots = slots_of(values if dtype.kind == "f" else values.view(dtype))
+    return Runs(starts, ends, slots, ids, shape, backwards)
 
 
 def runs_of_index(labels: Array, index: Array, *, c_order: bool = False) -> tuple[Runs, Array]:
@@ -135,7 +136,7 @@ def runs_of_index(labels: Array, index: Array, *, c_order: bool = False) -> tupl
     A label that is absent has a slot and no runs.
     """
     xp = array_module(labels)
-    wanted, rows = slots_of(index.astype(np.uint8) if index.dtype.kind == "b" else index)
+    wanted, rows = slots_of(dense(as_numbers(index)))
     runs = runs_of(labels, None if (wanted == 0).any() else 0, c_order=c_order)
     starts, ends, places = runs.starts, runs.ends, places_in(wanted, runs.ids)
     slots = places[runs.slots]

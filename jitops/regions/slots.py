@@ -10,7 +10,7 @@ import numpy as np
 from jitops._core.compile import kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops.regions.words import ONE, UNSIGNED, U
+from jitops.regions.words import I64, ONE, UNSIGNED, U, as_signed
 
 _DENSE_SPAN = 4  # a direct table may have this many entries for each value
 _FIRST_TABLE_BITS = 12
@@ -41,8 +41,7 @@ def _hash(values: Any, bits: int, table: Any, distinct: Any, slots: Any) -> int:
     return count
 
 
-@Variants
-def _sparse_slots(values: Array) -> tuple[Array, Array]:
+def _hashed_slots(values: Array) -> tuple[Array, Array]:
     unsigned, slots = values.view(UNSIGNED[values.itemsize]), np.empty(values.size, np.int64)
     bits, count = _FIRST_TABLE_BITS - 3, -1
     while count < 0:
@@ -53,22 +52,59 @@ def _sparse_slots(values: Array) -> tuple[Array, Array]:
     return ids, ranks[slots]
 
 
-_sparse_slots.defcuda(_sorted_slots)
+@kernel
+def _extremes(values: Any) -> tuple[Any, Any]:
+    low = high = values[0]
+    for i in range(len(values)):
+        value = values[i]
+        low, high = value if value < low else low, value if value > high else high
+    return low, high
 
 
+@kernel
+def _rank(values: Any, low: int, table: Any, ids: Any, slots: Any) -> int:
+    """Fill `ids` and `slots`, given a `table` of zeros that begins at `low`; return the count."""
+    for i in range(len(values)):
+        slots[i] = I64(values[i]) - low  # this may wrap, but the result is small and so right
+        table[U(slots[i])] = 1
+    count = 0
+    for offset in range(len(table)):  # the highest value is present, so `count` stays within `ids`
+        ids[U(count)] = low + offset
+        table[offset], count = count, count + table[offset]
+    for i in range(len(values) if count < len(table) else 0):
+        slots[i] = table[U(slots[i])]
+    return count
+
+
+def _fits_a_table(low: int, high: int, values: int) -> bool:
+    return high - low <= _DENSE_SPAN * values + 1024
+
+
+@Variants
 def slots_of(values: Array) -> tuple[Array, Array]:
-    """The distinct `values`, rising, and each value's position among them."""
+    """The distinct `values`, rising, and each value's position among them. `values` is dense."""
+    n = len(values)
+    if not n or values.dtype.kind == "f":
+        return _sorted_slots(values)
+    low, high = _extremes(values)
+    if not _fits_a_table(low, high, n):
+        return _hashed_slots(values)
+    span = high - low + 1
+    ids, slots = np.empty(n if n < span else span, values.dtype), np.empty(n, np.int64)
+    return ids[: _rank(values, as_signed(low), np.zeros(span, np.int64), ids, slots)], slots
+
+
+@slots_of.defcuda
+def _slots_of_cuda(values: Array) -> tuple[Array, Array]:
     xp = array_module(values)
     if not values.size:
         return values.copy(), xp.empty(0, np.int64)
     if values.dtype.kind == "f":
         return _sorted_slots(values)
-    low, high = int(values.min()), int(values.max())
-    if high - low > _DENSE_SPAN * values.size + 1024:
-        return _sparse_slots(xp.ascontiguousarray(values))
-    # In 64 bits the subtraction may wrap, but its result is small and so right.
-    origin = np.int64(low - (low >> 63 << 64) if low > 0 else low)
-    offsets = values.astype(np.int64)
+    low, high = xp.stack([values.min(), values.max()]).tolist()
+    if not _fits_a_table(low, high, values.size):
+        return _sorted_slots(values)
+    origin, offsets = np.int64(as_signed(low)), values.astype(np.int64)
     offsets -= origin
     table = xp.zeros(high - low + 1, np.int64)
     table[offsets] = 1

@@ -2,8 +2,9 @@
 
 A *step* is a rule ``step(tables, row, slot, start, end, data, given, numbers)`` that sums up one
 run and then updates one `row` of the two `tables`, of sums and of minima. It is made by a function
-of the device's `add` and `lower`, which on CUDA are atomic. Each CPU thread has its own copy of
-the tables; on CUDA the copies spread the atomics of a large region over several addresses.
+of the device's `add` and `lower`, which on CUDA are atomic. Where regions have many runs, each CPU
+thread has its own copy of the tables; where they have few, its own range of rows. On CUDA the
+copies spread the atomics of a large region over several addresses.
 """
 
 from __future__ import annotations
@@ -18,16 +19,22 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.threads import run_parts, threads_for
+from jitops._core.threads import run_parts, run_ranges, threads_for
 from jitops._core.warp import thread_count, thread_index
 from jitops.regions.runs import Runs
 from jitops.regions.words import U
 
 StepMaker = Callable[[Any, Any], Callable[..., None]]
+Layout = tuple[int, Any] | None
+"""The columns and the dtype of a table, if there is one."""
+
+UNUSED = 0  # in place of an array: the cheapest argument to pass, on either device
+HIGHEST = {type(x): x for x in (np.float64("inf"), np.int64(2**63 - 1), np.uint64(2**64 - 1))}
 
 _RUN_COST = 12  # in simple operations
 _RUNS_PER_ROW = 4  # the fewest that justify another copy of the tables
 _CUDA_COPIES = 64
+_ANY_SLOT = 2**63 - 1
 
 
 @rule
@@ -60,19 +67,23 @@ def _cpu_loop(make: StepMaker) -> Kernel:
     def sweep_runs(
         lo: int,
         hi: int,
+        first_slot: int,
+        end_slot: int,
         first_row: int,
-        sums: Any,
-        lows: Any,
         starts: Any,
         ends: Any,
         slots: Any,
+        sums: Any,
+        lows: Any,
         data: Any,
         given: Any,
         numbers: Any,
     ) -> None:
         for run in range(U(lo), U(hi)):
             slot = slots[run]
-            step((sums, lows), first_row + slot, slot, starts[run], ends[run], data, given, numbers)
+            if U(slot - first_slot) < U(end_slot - first_slot):
+                row = first_row + slot
+                step((sums, lows), row, slot, starts[run], ends[run], data, given, numbers)
 
     return sweep_runs
 
@@ -85,11 +96,11 @@ def _cuda_loop(make: StepMaker) -> CudaKernel:
     def sweep_runs(
         copies: int,
         rows: int,
-        sums: Any,
-        lows: Any,
         starts: Any,
         ends: Any,
         slots: Any,
+        sums: Any,
+        lows: Any,
         data: Any,
         given: Any,
         numbers: Any,
@@ -102,61 +113,104 @@ def _cuda_loop(make: StepMaker) -> CudaKernel:
     return sweep_runs
 
 
-@Variants
-def _most_copies(starts: Array, elements: int) -> int:
-    return threads_for(starts.size * _RUN_COST + elements)
+def _copies(most: int, runs: int, rows: int) -> int:
+    return max(1, min(most, runs // (_RUNS_PER_ROW * rows + 1)))
 
 
-@_most_copies.defcuda
-def _most_copies_cuda(starts: Array, elements: int) -> int:
-    return _CUDA_COPIES
+def _blank(xp: Any, rows: int, sums: Layout, lows: Layout) -> tuple[Array, Array]:
+    lowered: Array = UNUSED
+    if lows:
+        lowered = xp.empty((rows, lows[0]), lows[1])
+        lowered.fill(HIGHEST[lows[1]])
+    return xp.zeros((rows, sums[0]), sums[1]) if sums else UNUSED, lowered
 
 
-@Variants
-def _loop(starts: Array, make: StepMaker, copies: int, rows: int, *args: Any) -> None:
-    loop, n = _cpu_loop(make), starts.size
+def _merged(tables: Any, copies: int, sums: Layout, lows: Layout) -> tuple[Array, Array]:
     if copies == 1:
-        loop(0, n, 0, *args)
-    else:
-        run_parts(lambda k: loop(n * k // copies, n * (k + 1) // copies, k * rows, *args), copies)
+        return tables
+    return (
+        tables[0].reshape(copies, -1, sums[0]).sum(0) if sums else UNUSED,
+        tables[1].reshape(copies, -1, lows[0]).min(0) if lows else UNUSED,
+    )
 
 
-@_loop.defcuda
-def _loop_cuda(starts: Array, make: StepMaker, copies: int, rows: int, *args: Any) -> None:
-    _cuda_loop(make).launch(blocks_for(starts.size), BLOCK, copies, rows, *args)
+@Variants
+def _sweep(
+    starts: Array, runs: Runs, make: StepMaker, sums: Layout, lows: Layout, inputs: Any
+) -> tuple[Array, Array]:
+    loop, n, rows = _cpu_loop(make), len(starts), len(runs.ids)
+    threads = threads_for(n * _RUN_COST + (0 if inputs[0] is UNUSED else inputs[0].size))
+    if threads == 1:
+        tables = _blank(np, rows, sums, lows)
+        loop(0, n, 0, _ANY_SLOT, 0, starts, runs.ends, runs.slots, *tables, *inputs)
+        return tables
+    copies = _copies(threads, n, rows) if sums or lows else threads
+    shares, tables = threads // copies, _blank(np, copies * rows, sums, lows)
+    edges = [*(rows * k // shares for k in range(shares)), _ANY_SLOT]
+
+    def part(number: int) -> None:
+        share, copy = divmod(number, copies)
+        span = n * copy // copies, n * (copy + 1) // copies
+        loop(*span, *edges[share : share + 2], copy * rows, *runs[:3], *tables, *inputs)
+
+    run_parts(part, shares * copies)
+    return _merged(tables, copies, sums, lows)
 
 
-@functools.cache
-def _highest(dtype: Any) -> Any:
-    return dtype(np.inf if dtype is np.float64 else np.iinfo(dtype).max)
+@_sweep.defcuda
+def _sweep_cuda(
+    starts: Array, runs: Runs, make: StepMaker, sums: Layout, lows: Layout, inputs: Any
+) -> tuple[Array, Array]:
+    n, rows = len(starts), len(runs.ids)
+    copies = _copies(_CUDA_COPIES, n, rows)
+    tables = _blank(array_module(starts), copies * rows, sums, lows)
+    _cuda_loop(make).launch(blocks_for(n), BLOCK, copies, rows, *runs[:3], *tables, *inputs)
+    return _merged(tables, copies, sums, lows)
 
 
 def sweep(
     make: StepMaker,
     runs: Runs,
     *,
-    sums: tuple[int, Any] | None = None,
-    lows: tuple[int, Any] | None = None,
-    data: Array = None,
-    given: Array = None,
-    numbers: tuple[int, ...] = (0,),
+    sums: Layout = None,
+    lows: Layout = None,
+    data: Array = UNUSED,
+    given: Array = UNUSED,
+    numbers: Any = UNUSED,
 ) -> tuple[Array, Array]:
     """Take a step for every run; return the sums and the minima, a row for each slot.
 
-    `sums` and `lows` give the columns and the dtype of each table that the step uses. `data` is a
-    flat image and `given` has a row for each slot.
+    `sums` and `lows` describe each table that the step uses. `data` is a flat image, `given` an
+    array of what is known about the slots, and `numbers` a number or a tuple of them.
     """
-    unused, rows = runs.starts, runs.ids.size
-    xp = array_module(unused)
-    copies = _most_copies(unused, 0 if data is None else data.size)
-    if sums or lows:
-        copies = max(1, min(copies, unused.size // (_RUNS_PER_ROW * rows + 1)))
-    added = xp.zeros((copies * rows, sums[0]), sums[1]) if sums else unused
-    lowered = xp.full((copies * rows, lows[0]), _highest(lows[1]), lows[1]) if lows else unused
-    data, given = (unused if x is None else x for x in (data, given))
-    _loop(unused, make, copies, rows, added, lowered, *runs[:3], data, given, numbers)
-    if sums and copies > 1:
-        added = added.reshape(copies, rows, sums[0]).sum(0)
-    if lows and copies > 1:
-        lowered = lowered.reshape(copies, rows, lows[0]).min(0)
-    return added, lowered
+    return _sweep(runs.starts, runs, make, sums, lows, (data, given, numbers))
+
+
+@functools.cache
+def _cpu_finish(finish: Callable[..., None]) -> Kernel:
+    @kernel
+    def finish_slots(lo: int, hi: int, a: Any, b: Any, c: Any, d: Any, e: Any) -> None:
+        for slot in range(lo, hi):
+            finish(U(slot), a, b, c, d, e)
+
+    return finish_slots
+
+
+@functools.cache
+def _cuda_finish(finish: Callable[..., None]) -> CudaKernel:
+    @cuda_kernel
+    def finish_slots(n: int, a: Any, b: Any, c: Any, d: Any, e: Any) -> None:
+        for slot in range(thread_index(), n, thread_count()):
+            finish(U(slot), a, b, c, d, e)
+
+    return finish_slots
+
+
+@Variants
+def each_slot(table: Array, finish: Callable[..., None], *args: Any) -> None:
+    run_ranges(_cpu_finish(finish), len(table), 4 * table.size, table, *args)
+
+
+@each_slot.defcuda
+def _each_slot_cuda(table: Array, finish: Callable[..., None], *args: Any) -> None:
+    _cuda_finish(finish).launch(blocks_for(len(table)), BLOCK, len(table), table, *args)

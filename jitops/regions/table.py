@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -24,69 +24,71 @@ _IMAGE_DEFAULTS = ("sum", "mean", "var", "std", "min", "max")
 _OF_SHAPE = (*_SHAPE_DEFAULTS, "covariance")
 _OF_IMAGE = (*_IMAGE_DEFAULTS, "median", "argmin", "argmax", "weighted_centroid")
 _NEED_EXTREMES = frozenset({"min", "max", "median", "argmin", "argmax"})
-_IN_IMAGE_DTYPE = frozenset({"sum", "mean", "var", "std", "median"})
+_ON_REQUEST = frozenset(_OF_IMAGE) - frozenset(_IMAGE_DEFAULTS)
+_PROPERTIES = dict.fromkeys(("label", *_OF_SHAPE, *_OF_IMAGE))
+_OF_SHAPE_ALONE = frozenset(_OF_SHAPE)
 
 
 def check_labels(labels: Array) -> Array:
     """`labels`, if they are integers."""
+    if labels.dtype.kind in "iu":
+        return labels
     if labels.dtype.kind == "b":
         raise TypeError("labels must hold integers, got dtype bool: label a mask with jitops.label")
     require_integers("labels", labels)
-    return labels if labels.dtype.kind != "f" else labels.astype(np.int32)  # an empty list
+    return labels.astype(np.int32)  # an empty list
 
 
-def _measure_image(
-    runs: Runs, image: Array, names: Collection[str], counts: Array, present: Array
-) -> dict[str, Array]:
-    sums, extremes = intensity.totals(
-        image, runs=runs, extremes=not _NEED_EXTREMES.isdisjoint(names)
-    )
-    xp, pixels = array_module(counts), None
-    found = {"sum": sums, "mean": sums / counts}
-    if any(name not in ("sum", "mean", "min", "max") for name in names):
-        pixels = intensity.pixels_of(detach(image), runs)
-    if pixels and ("var" in names or "std" in names):
-        found["var"] = intensity.variances(pixels, runs, detach(found["mean"]), counts)
-        found["std"] = xp.sqrt(found["var"])
-    if pixels and "weighted_centroid" in names:
-        moments = intensity.first_moments(pixels, runs)
-        found["weighted_centroid"] = moments / detach(sums)[:, None]
-    if extremes is None:
+def _measure_image(runs: Runs, image: Array, names: Set[str], dtype: Any) -> dict[str, Array]:
+    found = {}
+    spread, extremes = "var" in names or "std" in names, not _NEED_EXTREMES.isdisjoint(names)
+    if spread or extremes or "sum" in names or "mean" in names:
+        moments, bounds = intensity.summaries(
+            image, runs=runs, dtype=dtype, spread=spread, extremes=extremes
+        )
+        n = len(moments) // (4 if spread else 2)
+        found["sum"], found["mean"] = moments[:n], moments[n : 2 * n]
+    if spread:
+        moments = detach(moments)
+        found["var"], found["std"] = moments[2 * n : 3 * n], moments[3 * n :]
+    if extremes:
+        bounds = detach(bounds)
+        found["min"], found["max"] = bounds[:n], bounds[n:]
+    if _ON_REQUEST.isdisjoint(names):
         return found
-    extremes, missing = detach(extremes), np.nan if image.dtype.kind == "f" else 0
-    filled = xp.where(present[:, None], extremes, missing).astype(image.dtype)
-    found["min"], found["max"] = filled[:, 0], filled[:, 1]
-    if pixels and "median" in names:
-        ordered = present & (extremes[:, 0] == extremes[:, 0])
-        found["median"] = xp.where(ordered, medians(pixels, runs), np.nan)
-    if pixels and ("argmin" in names or "argmax" in names):
-        places = xp.where(present[:, None, None], intensity.locate(pixels, runs, extremes), -1)
-        found["argmin"], found["argmax"] = places[:, 0], places[:, 1]
+    pixels = intensity.pixels_of(detach(image), runs)
+    with np.errstate(all="ignore"):
+        if "weighted_centroid" in names:
+            found["weighted_centroid"] = _as_block(
+                np.divide(*intensity.first_moments(pixels, runs))
+            )
+        if "median" in names:
+            unordered = found["min"] != found["min"]
+            found["median"] = cast(np.where(unordered, np.nan, medians(pixels, runs)), dtype)
+    if "argmin" in names or "argmax" in names:
+        found["argmin"], found["argmax"] = map(_as_block, intensity.locate(pixels, runs, bounds))
     return found
 
 
-def measure(runs: Runs, image: Array, names: Collection[str]) -> dict[str, Array]:
-    """At least the named properties and the area, in 64 bits (extremes in the image's dtype).
+def _as_block(values: Array) -> Array:
+    return dense(values).reshape(values.shape[0] * values.shape[1], values.shape[2])
 
-    Each has a row for each slot, then any axes of coordinates, then channels if it is the image's.
+
+def measure(runs: Runs, image: Array, names: Set[str], dtype: Any = np.float64) -> dict[str, Array]:
+    """At least the named properties. Sums, means, spreads and medians of the image have `dtype`.
+
+    Each is a dense *block* of shape (columns, slots). The columns count through any axes of
+    coordinates, and then through the channels if the property is the image's.
     """
-    xp = array_module(runs.starts)
+    found = {} if names <= _OF_SHAPE_ALONE else _measure_image(runs, image, names, dtype)
     if "bbox" in names or "centroid" in names or "covariance" in names:
-        area, totals, firsts, ends = geometry.extents(runs)
-    else:
-        area = geometry.areas(runs)
-    present = (area > 0)[:, None]
-    counts = xp.where(present, area[:, None], np.nan)
-    found = {"area": area}
-    if "bbox" in names:
-        found["bbox"] = xp.concatenate([firsts, ends], axis=1) * present
-    if "centroid" in names or "covariance" in names:
-        found["centroid"] = totals / counts
+        found["area"], found["bbox"], found["centroid"] = geometry.extents(runs)
+    elif "area" in names:
+        found["area"] = geometry.areas(runs)[None]
     if "covariance" in names:
-        found["covariance"] = geometry.scatter_matrices(runs, found["centroid"]) / counts[:, None]
-    if of_image := [name for name in names if name in _OF_IMAGE]:
-        with np.errstate(all="ignore"):
-            found |= _measure_image(runs, image, of_image, counts, present)
+        with np.errstate(invalid="ignore"):
+            scatter = geometry.scatter_matrices(runs, found["centroid"])
+            found["covariance"] = _as_block(scatter / found["area"])
     return found
 
 
@@ -97,7 +99,7 @@ def _names_of(properties: Any, image: Array) -> tuple[str, ...]:
         raise TypeError(f"properties must be a name or a list of names, got {properties!r}")
     names = []
     for name in [properties] if isinstance(properties, str) else properties:
-        if one_of("properties", name, ("label", *_OF_SHAPE, *_OF_IMAGE)) != "label":
+        if one_of("properties", name, _PROPERTIES) != "label":
             names.append(name)
         if name in _OF_IMAGE and image is None:
             raise ValueError(f"image must be given for the property {name!r}, got None")
@@ -112,25 +114,32 @@ def _spacing_of(spacing: Any, ndim: int) -> list[float]:
     return [as_positive("spacing", each) for each in spacing]
 
 
-def _in_units(found: dict[str, Array], spacing: list[float]) -> None:
-    scale = array_module(found["area"]).asarray(spacing, np.float64)
-    for name, factor in (
-        ("area", math.prod(spacing, start=1.0)),
-        ("centroid", scale),
-        ("weighted_centroid", scale[:, None]),
-        ("covariance", scale[:, None] * scale),
+def _in_units(found: dict[str, Array], spacing: list[float], channels: int) -> None:
+    for name, factors in (
+        ("area", [math.prod(spacing, start=1.0)]),
+        ("centroid", spacing),
+        ("weighted_centroid", [size for size in spacing for _ in range(channels)]),
+        ("covariance", [a * b for a in spacing for b in spacing]),
     ):
         if name in found:
-            found[name] = found[name] * factor
+            found[name] = found[name] * array_module(found[name]).asarray(factors)[:, None]
 
 
-def _columns(name: str, values: Array) -> Iterable[tuple[str, Array]]:
-    """Name each column of `values` by its indices, and make it contiguous."""
-    suffixes = list(itertools.product(*(map(str, range(n)) for n in values.shape[1:])))
-    stack = values.reshape(len(values), len(suffixes)).T
-    if detach(stack) is stack:
-        stack = dense(stack)
-    return [("-".join((name, *suffix)), stack[k]) for k, suffix in enumerate(suffixes)]
+@functools.lru_cache(maxsize=256)
+def _headings(
+    names: tuple[str, ...], ndim: int, channels: tuple[int, ...]
+) -> list[tuple[str, str, int]]:
+    """For each column: its heading, its property, and its place in that property's block."""
+    axes: dict[str, tuple[int, ...]]
+    axes = dict.fromkeys(("centroid", "weighted_centroid", "argmin", "argmax"), (ndim,))
+    axes |= {"bbox": (2 * ndim,), "covariance": (ndim, ndim)}
+    return [
+        ("-".join([name, *map(str, index)]), name, place)
+        for name in names
+        for place, index in enumerate(
+            np.ndindex(*axes.get(name, ()), *(channels if name in _OF_IMAGE else ()))
+        )
+    ]
 
 
 class _HalfColumns(dict[str, str]):
@@ -163,17 +172,12 @@ def _region_stats(
             raise ValueError(f"index must be one label or a list of them, got shape {index.shape}")
         table = {"label": index.ravel().astype(index.dtype if index.size else labels.dtype)}
         runs, rows = runs_of_index(labels, table["label"])
-    found = measure(runs, image, names)
+    channels = () if image is None else image.shape[labels.ndim :]
+    found = measure(runs, image, set(names), None if image is None else float_dtype(image.dtype))
     if spacing is not None:
-        _in_units(found, spacing)
-    for name in names:
-        values = found[name] if rows is None else found[name][rows]
-        if name in _OF_IMAGE and image.ndim == labels.ndim:
-            values = values[..., 0]
-        if name in _IN_IMAGE_DTYPE:
-            with np.errstate(over="ignore"):
-                values = cast(values, float_dtype(image.dtype))
-        table.update(_columns(name, values))
+        _in_units(found, spacing, math.prod(channels))
+    for heading, name, place in _headings(names, labels.ndim, channels):
+        table[heading] = found[name][place] if rows is None else found[name][place][rows]
     return table
 
 
@@ -239,10 +243,9 @@ def slices_of(labels: Array, highest: int | None = None) -> list[tuple[slice, ..
         "a list with an entry for each id (see jitops.relabel)", (highest,), object, None
     )
     boxes: list[tuple[slice, ...] | None] = [None] * highest
-    _, _, firsts, ends = geometry.extents(runs)
-    for each, first, end in zip(ids, firsts.tolist(), ends.tolist(), strict=True):
+    for each, box in zip(ids, geometry.extents(runs)[1].T.tolist(), strict=True):
         if 0 < each <= highest:
-            boxes[each - 1] = tuple(map(slice, first, end))
+            boxes[each - 1] = tuple(map(slice, box, box[labels.ndim :]))
     return boxes
 
 

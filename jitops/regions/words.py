@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,16 @@ Integers are viewed as unsigned, which halves the number of signatures.
 """
 
 
+def as_signed(word: int) -> int:
+    """The signed integer with the same 64 bits, so that kernels get one type for any value."""
+    return word - (1 << 64) if word >= 1 << 63 else word
+
+
+def as_numbers(x: Array) -> Array:
+    """`x`, with booleans as 0 and 1. A view would not do: Pillow stores True as 255."""
+    return x.astype(np.uint8) if x.dtype.kind == "b" else x
+
+
 def as_background(name: str, value: Any) -> float | None:
     """`value` as None, an exact int or a float, which may be NaN."""
     value = value.item() if getattr(value, "shape", None) == () else value
@@ -52,6 +63,8 @@ def as_background(name: str, value: Any) -> float | None:
 @functools.lru_cache(maxsize=256)
 def _background(dtype: np.dtype[Any], value: float | None) -> tuple[Any, int]:
     if dtype.kind == "f":
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            value = None
         with np.errstate(over="ignore"):
             rounded = dtype.type(value or 0)
         if value is None or (np.isinf(rounded) and not math.isinf(value)):
@@ -67,7 +80,7 @@ def _background(dtype: np.dtype[Any], value: float | None) -> tuple[Any, int]:
 def source_of(image: Array, background: float | None) -> Source:
     """`image` for packing. A `background` that its dtype cannot hold matches nothing."""
     value, mode = _background(image.dtype, background)
-    flat = dense(image).ravel()
+    flat = dense(image if background == 0 else as_numbers(image)).ravel()
     if type(value) is np.float16:
         return flat.astype(np.float32), np.float32(value), mode
     return flat.view(value.dtype), value, mode
@@ -86,8 +99,7 @@ def runs_backwards(x: Array, first: int = 0) -> bool:
 @functools.lru_cache(maxsize=256)
 def comb_of(period: int) -> int:
     """A word with every `period`-th bit set, as a signed integer."""
-    word = sum(1 << bit for bit in range(0, 64, period))
-    return word - (word >> 63 << 64)
+    return as_signed(sum(1 << bit for bit in range(0, 64, period)))
 
 
 @rule

@@ -19,7 +19,7 @@ from jitops.regions.table import measure
 
 def _column(name: str, input: Array, labels: Array, index: Any) -> Array:
     with selecting(input, labels, index) as chosen:
-        return chosen.shaped(measure(chosen.runs, chosen.image, [name])[name])
+        return chosen.shaped(measure(chosen.runs, chosen.image, {name})[name])
 
 
 def sum_labels(input: Array, labels: Array = None, index: Any = None) -> Array:
@@ -34,7 +34,7 @@ def sum_labels(input: Array, labels: Array = None, index: Any = None) -> Array:
     with selecting(input, labels, index) as chosen:
         image = chosen.image
         if chosen.shape:
-            return chosen.shaped(measure(chosen.runs, image, ["sum"])["sum"])
+            return chosen.shaped(measure(chosen.runs, image, {"sum"})["sum"])
         totals = exact_totals(image, chosen.runs)
         return chosen.shaped(totals.astype(image.dtype) if image.dtype.kind == "f" else totals)
 
@@ -62,7 +62,7 @@ def standard_deviation(input: Array, labels: Array = None, index: Any = None) ->
 def median(input: Array, labels: Array = None, index: Any = None) -> Array:
     """Return the median of each region; NaN for an absent label."""
     with selecting(input, labels, index) as chosen:
-        found = measure(chosen.runs, chosen.image, ["median"])["median"]
+        found = measure(chosen.runs, chosen.image, {"median"})["median"]
         return chosen.shaped(found.astype(float_dtype(chosen.dtype)))
 
 
@@ -71,10 +71,10 @@ def _extremes(input: Array, labels: Array, index: Any, *names: str) -> tuple[Any
     with selecting(input, labels, index) as chosen:
         if not chosen.shape and not chosen.runs.starts.size:
             raise ValueError("labels and index must select at least one element, got none")
-        found = measure(chosen.runs, chosen.image, names)
-        xp, present = array_module(chosen.image), found["area"][:, None] > 0
+        found = measure(chosen.runs, chosen.image, {"area", *names})
+        xp, present = array_module(chosen.image), found["area"] > 0
         return tuple(
-            chosen.tuples(xp.maximum(found[name][..., 0], 0))
+            chosen.tuples(xp.maximum(found[name], 0))
             if name.startswith("arg")
             else chosen.shaped(xp.where(present, found[name], False).astype(chosen.dtype))
             for name in names
@@ -109,8 +109,8 @@ def extrema(input: Array, labels: Array = None, index: Any = None) -> tuple[Any,
 def center_of_mass(input: Array, labels: Array = None, index: Any = None) -> Any:
     """Return the mean position weighted by `input` as a tuple, or a list of them."""
     with selecting(input, labels, index) as chosen:
-        found = measure(chosen.runs, chosen.image, ["weighted_centroid"])
-        return chosen.tuples(found["weighted_centroid"][..., 0])
+        found = measure(chosen.runs, chosen.image, {"weighted_centroid"})
+        return chosen.tuples(found["weighted_centroid"])
 
 
 def _members(chosen: Selection) -> tuple[Array, Array, Array]:

@@ -28,7 +28,7 @@ class Selection(NamedTuple):
 
     def tuples(self, table: Array) -> Any:
         """Likewise for coordinates: one tuple, or a list of them."""
-        found = [tuple(row) for row in table[self.rows].tolist()]
+        found = [tuple(row) for row in table.T[self.rows].tolist()]
         return found if self.shape else found[0]
 
 
