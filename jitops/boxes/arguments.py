@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def as_box_list(name: str, boxes: Array, width: int = 4) -> Array:
 
 
 def one_per_box(name: str, values: Array, boxes: Array) -> Array:
-    if values.shape != boxes.shape[:1]:
+    if values.shape != (len(boxes),):
         raise ValueError(
             f"{name} must have one value for each box, shape ({len(boxes)},), "
             f"got shape {values.shape}"
@@ -85,10 +86,10 @@ def nan_error(place: str) -> ValueError:
     )
 
 
-def candidates(boxes: Array, scores: Array, floor: Any, where: str = "") -> Array:
-    """The rows with a score above `floor`, whose boxes must be free of NaN. Waits for the GPU."""
-    chosen = scores > floor
-    bad = chosen & np.isnan(boxes).any(1)
-    if bad.any():
-        raise nan_error(f"row {int(bad.argmax())}{where}")
-    return np.flatnonzero(chosen)
+def candidates(boxes: Array, chosen: Array, place: Callable[[int], str] = "row {}".format) -> Array:
+    """The `chosen` rows, whose boxes must be free of NaN. Waits for the GPU."""
+    rows = chosen.nonzero()[0]
+    (bad,) = np.isnan(boxes.take(rows, 0)).ravel().nonzero()
+    if len(bad):
+        raise nan_error(place(int(rows[int(bad[0]) // boxes.shape[1]])))
+    return rows

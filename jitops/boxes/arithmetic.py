@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 
 from jitops._core.compile import rule, variant
-from jitops._core.scalar import rounded_product, sqrt
+from jitops._core.scalar import like, rounded_product, select, sqrt
 
 # To a type checker, what kernels cast with these stays a plain integer.
 i64: Any = np.int64
@@ -30,12 +30,6 @@ def compile_as(of: Any, body: Callable[..., Any], *targets: str) -> None:
 
 
 @rule
-def like(x: Any, constant: Any) -> Any:
-    """`constant` in the precision of `x`."""
-    return type(x)(constant) if isinstance(x, float | np.floating) else constant
-
-
-@rule
 def real(x: Any) -> Any:
     """A float as it is, an integer as float64."""
     return x if isinstance(x, np.floating) else float(x)
@@ -44,13 +38,6 @@ def real(x: Any) -> Any:
 @rule
 def widened(x: Any) -> Any:
     return x.astype(np.float64)
-
-
-@rule
-def choose(condition: Any, a: Any, b: Any) -> Any:
-    if isinstance(condition, bool | np.bool_):
-        return a if condition else b
-    return np.where(condition, a, b)
 
 
 @rule
@@ -66,13 +53,13 @@ def greater(a: Any, b: Any) -> Any:
 @rule
 def ratio(a: Any, b: Any) -> Any:
     """``a / b``, or 0 with no gradient where `b` is 0."""
-    return choose(b == 0, like(a, 0), a / choose(b == 0, like(b, 1), b))
+    return select(b == 0, like(a, 0), a / select(b == 0, like(b, 1), b))
 
 
 @rule
 def angle(y: Any, x: Any) -> Any:
     """``arctan2(y, x)`` for arguments that are not negative; 0 if both are 0."""
-    return np.arctan2(y, choose((x == 0) & (y == 0), like(x, 1), x))
+    return np.arctan2(y, select((x == 0) & (y == 0), like(x, 1), x))
 
 
 def _angle_by_series(y: Any, x: Any) -> Any:
@@ -92,9 +79,7 @@ def _real_compiled(x: Any) -> Any:
     return (lambda x: x) if isinstance(x, types.Float) else (lambda x: np.float64(x))
 
 
-compile_as(like, lambda x, constant: type(x)(constant))
 compile_as(widened, lambda x: np.float64(x))
-compile_as(choose, lambda condition, a, b: a if condition else b)
 compile_as(lesser, lambda a, b: a if a < b else b)
 compile_as(greater, lambda a, b: a if a > b else b)
 compile_as(angle, _angle_by_series)
@@ -109,12 +94,12 @@ variant(real, "cuda")(_real_compiled)
 def positive(x: Any) -> Any:
     """`x`, or 0 where it is negative."""
     zero = like(x, 0)
-    return choose(x < zero, zero, x)
+    return select(x < zero, zero, x)
 
 
 @rule
 def clamp(x: Any, low: Any, high: Any) -> Any:
-    return choose(x < low, low, choose(x > high, high, x))
+    return select(x < low, low, select(x > high, high, x))
 
 
 @functools.cache

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.compile import rule
-from jitops._core.scalar import cos, sin
-from jitops.boxes.arithmetic import like, reader
+from jitops._core.scalar import cos, like, sin
+from jitops.boxes.arithmetic import reader
 from jitops.boxes.geometry import METRICS, corners, either_way, sides
 from jitops.boxes.rotated import half_extents, rotated_iou
 
@@ -25,12 +25,15 @@ _NOWHERE, _EVERYWHERE = 1.0, -1.0  # insets of boxes that can suppress nothing, 
 
 
 class Criterion(NamedTuple):
-    """A box goes when its overlap is above `bound`. The numbers have the boxes' dtype."""
+    """A box goes when its overlap is above `bound`. The boxes' dtype holds the numbers exactly.
+
+    They are Python's floats, which Numba takes several times faster than NumPy's.
+    """
 
     metric: str
-    bound: Any
-    offset: Any
-    inset: Any  # the part of a side, at each end, that is outside the core
+    bound: float
+    offset: float
+    inset: float  # the part of a side, at each end, that is outside the core
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,7 +52,13 @@ def criterion(
         # IoU > t means I > t / (1 + t) * (A + B). The intersection is no taller than either box,
         # so its width exceeds that part of the two widths' sum. The other metrics are below IoU.
         inset = max(threshold / (1 + threshold) - _MARGIN, 0.0)
-    return Criterion(metric, bound, number(offset), number(inset))
+    return Criterion(metric, float(bound), float(offset), float(number(inset)))
+
+
+@rule
+def in_precision(boxes: Any, numbers: Any) -> Any:
+    """The three numbers of a `Criterion` in the dtype of the flat `boxes`."""
+    return like(boxes[0], numbers[0]), like(boxes[0], numbers[1]), like(boxes[0], numbers[2])
 
 
 @rule

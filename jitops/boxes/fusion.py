@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,9 +43,10 @@ def _as_weights(weights: Any, models: int) -> list[float]:
     return numbers
 
 
-def _joined(arrays: list[Array]) -> Array:
-    """A model that found nothing often gives ``[]``, which must not decide the dtype."""
-    return np.concatenate([x for x in arrays if len(x)] or arrays[:1])
+def _place(sizes: list[int], row: int) -> str:
+    """Where a `row` of all the models' boxes came from."""
+    model = bisect.bisect_right([*itertools.accumulate(sizes)], row)
+    return f"row {row - sum(sizes[:model])} of model {model}"
 
 
 def _sorted_by(major: Array, minor: Array) -> Array:
@@ -106,27 +110,29 @@ def fuse_boxes(
         boxes = as_box_list(f"boxes_list[{i}]", boxes_list[i])
         scores = as_float(one_per_box(f"scores_list[{i}]", scores_list[i], boxes))
         classes = one_per_box(f"classes_list[{i}]", classes_list[i], boxes)
-        cut = rounded(floor if trust[i] else np.inf, scores.dtype)
-        rows = candidates(boxes, scores, cut, f" of model {i}")
-        parts.append(
-            (boxes[rows], scores[rows], classes[rows], scores[rows].astype(np.float64) * trust[i])
-        )
-    boxes, scores, classes, weighted = (
-        _joined(list(column)) for column in zip(*parts, strict=True)
-    )
-    if len(boxes) == 0:
-        return boxes, scores, classes
+        chosen = scores > rounded(floor if trust[i] else np.inf, scores.dtype)
+        parts.append((boxes, scores, classes, chosen))
+    # A model that found nothing often gives ``[]``, which must not decide the dtypes.
+    columns = zip(*([part for part in parts if len(part[0])] or parts[:1]), strict=True)
+    boxes, scores, classes, chosen = map(np.concatenate, columns)
+    sizes = [len(part[0]) for part in parts]
+    rows = candidates(boxes, chosen, functools.partial(_place, sizes))
+    if len(rows) == 0:
+        return boxes[:0], scores[:0], classes[:0]
 
     xp, labels = array_module(boxes), as_groups("classes_list", classes, boxes)
-    order = _sorted_by(labels, -weighted)
-    labels, edges = labels[order], xp.ones(len(order) + 1, np.bool_)
-    edges[1:-1] = labels[1:] != labels[:-1]
+    weighted = scores.astype(np.float64)
+    for end, size, weight in zip(itertools.accumulate(sizes), sizes, trust, strict=True):
+        if weight not in (0, 1):
+            weighted[end - size : end] *= weight
+    order = rows[_sorted_by(labels[rows], -weighted[rows])]
+    labels, edges = labels[order], xp.empty(len(order) + 1, np.bool_)
+    edges[:: len(order)], edges[1:-1] = True, labels[1:] != labels[:-1]
     table = xp.zeros((len(order), COLUMNS))
-    cluster(
-        dense(boxes[order], np.float64), weighted[order], np.flatnonzero(edges), threshold, table
-    )
+    listed = dense(boxes.take(order, 0), np.float64)
+    cluster(listed, weighted[order], edges.nonzero()[0], threshold, table)
 
-    table = table[np.flatnonzero(table[:, MEMBERS])]
+    table = table.take(table[:, MEMBERS].nonzero()[0], 0)
     leaders, members = order[table[:, LEADER].astype(np.int64)], table[:, MEMBERS]
     if score == "max":
         fused = weighted[leaders] / max(trust)
@@ -134,7 +140,7 @@ def fuse_boxes(
         fused = table[:, WEIGHT] / members * np.minimum(members, sum(map(bool, trust))) / sum(trust)
     best = _sorted_by(-fused, leaders)
     return (
-        table[best, :4].astype(boxes.dtype),
+        table.take(best, 0)[:, :4].astype(boxes.dtype),
         fused[best].astype(scores.dtype),
         classes[leaders[best]],
     )

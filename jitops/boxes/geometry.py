@@ -12,15 +12,15 @@ from collections.abc import Callable
 from typing import Any
 
 from jitops._core.compile import rule
-from jitops._core.scalar import rounded_product
-from jitops.boxes.arithmetic import angle, choose, greater, lesser, like, positive, ratio
+from jitops._core.scalar import like, rounded_product, select
+from jitops.boxes.arithmetic import angle, greater, lesser, positive, ratio
 
 
 @rule
 def ordered(p: Any, q: Any) -> Any:
     """The lower and the higher. A NaN stays one of the two, and a tie keeps its gradients apart."""
     flipped = q < p
-    return choose(flipped, q, p), choose(flipped, p, q)
+    return select(flipped, q, p), select(flipped, p, q)
 
 
 @rule
@@ -70,7 +70,7 @@ def areas(a: Any, b: Any, offset: Any) -> Any:
 @rule
 def _unless_nan(value: Any, first: Any, second: Any) -> Any:
     """Restores the NaN that a compiled `lesser` or `greater` may have dropped."""
-    return choose((first != first) | (second != second), like(value, math.nan), value)
+    return select((first != first) | (second != second), like(value, math.nan), value)
 
 
 @rule
@@ -124,7 +124,7 @@ def aspect_gap(a: Any, b: Any, offset: Any) -> Any:
     (wa, ha), (wb, hb) = sides(a, offset), sides(b, offset)
     cross = rounded_product(wa, hb) - rounded_product(wb, ha)
     dot = rounded_product(wa, wb) + rounded_product(ha, hb)
-    turn = angle(choose(cross < 0, -cross, cross), dot) * like(dot, 2 / math.pi)
+    turn = angle(select(cross < 0, -cross, cross), dot) * like(dot, 2 / math.pi)
     return rounded_product(turn, turn)
 
 

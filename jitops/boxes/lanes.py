@@ -1,4 +1,7 @@
-"""Operations on 16 adjacent floats at once, for CPU kernels. They do not check bounds."""
+"""Operations on 16 adjacent floats at once, and room for them, for CPU kernels.
+
+They do not check bounds.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
@@ -58,3 +62,17 @@ def least(typing: Any, array: Any, start: Any) -> Any:
         return builder.extract_element(values, _INDEX(0))
 
     return array.dtype(array, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, like: Any, size: Any) -> Any:
+    """A pointer to a constant number of elements of the dtype of `like`, aligned for vectors."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, context.get_data_type(like.dtype), size.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(like.dtype)(like, size), generate

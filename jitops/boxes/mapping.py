@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.checks import common_shape
-from jitops._core.compile import Kernel, kernel, rule
+from jitops._core.compile import Kernel, kernel
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import cast, dense, float_dtype, require_memory
+from jitops._core.dispatch import Variants
+from jitops._core.each import Each
+from jitops._core.kinds import Array
+from jitops._core.layout import cast, dense, empty, float_dtype
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.autodiff.primitive import primitive
@@ -22,7 +24,6 @@ from jitops.boxes.arguments import rounded
 from jitops.boxes.arithmetic import i64, reader, u64
 
 _STRIP = 16  # rows of the result that a CUDA thread fills from one box in its registers
-_SURELY_FITS = 1 << 24
 _PANEL = 2048  # columns whose boxes stay in the CPU's first cache
 
 
@@ -34,43 +35,18 @@ class Formula(NamedTuple):
 
 
 @functools.cache
-def _row_rule(formula: Formula) -> Callable[..., None]:
+def _rows(formula: Formula) -> Each:
     function, width, read = formula.function, formula.width, reader(formula.width)
 
-    @rule
-    def one_value(i: int, a: Any, b: Any, options: Any, out: Any) -> None:
-        out[u64(i)] = function(read(a, width * i, 1), read(b, width * i, 1), options)
+    def one_value(i: Any, a: Any, b: Any, options: Any, out: Any) -> None:
+        out[i] = function(read(a, width * i64(i), 1), read(b, width * i64(i), 1), options)
 
-    @rule
-    def one_box(i: int, a: Any, b: Any, options: Any, out: Any) -> None:
-        box = function(read(a, width * i, 1), read(b, width * i, 1), options)
-        out[u64(4 * i)], out[u64(4 * i + 1)], out[u64(4 * i + 2)], out[u64(4 * i + 3)] = box
+    def one_box(i: Any, a: Any, b: Any, options: Any, out: Any) -> None:
+        box = function(read(a, width * i64(i), 1), read(b, width * i64(i), 1), options)
+        at = 4 * i64(i)
+        out[u64(at)], out[u64(at + 1)], out[u64(at + 2)], out[u64(at + 3)] = box
 
-    return one_box if formula.gives_box else one_value
-
-
-@functools.cache
-def _rows_cpu(formula: Formula) -> Kernel:
-    fill = _row_rule(formula)
-
-    @kernel
-    def box_rows(lo: int, hi: int, a: Any, b: Any, options: Any, out: Any) -> None:
-        for i in range(lo, hi):
-            fill(i, a, b, options, out)
-
-    return box_rows
-
-
-@functools.cache
-def _rows_cuda(formula: Formula) -> CudaKernel:
-    fill = _row_rule(formula)
-
-    @cuda_kernel
-    def box_rows(n: int, a: Any, b: Any, options: Any, out: Any) -> None:
-        for i in range(thread_index(), n, thread_count()):
-            fill(i, a, b, options, out)
-
-    return box_rows
+    return Each(one_box if formula.gives_box else one_value)
 
 
 @functools.cache
@@ -109,42 +85,31 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     return box_pairs
 
 
-def _result(a: Array, b: Array, formula: Formula, pairwise: bool) -> Array:
-    last = b.shape[-2:-1] if pairwise else (4,) if formula.gives_box else ()
-    shape = a.shape[:-1] + last
-    if pairwise and a.size * b.size > _SURELY_FITS:
-        require_memory("the result", shape, a.dtype, a)
-    return array_module(a).empty(shape, a.dtype)
+@Variants
+def _pairs(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> None:
+    rows, sizes = a.size // formula.width, (a.shape[-2], b.shape[-2])
+    args = dense(a).ravel(), b.swapaxes(-1, -2).flatten(), options, out.ravel()
+    run_ranges(_pairs_cpu(formula), rows, out.size * formula.cost, *sizes, *args)
+
+
+@_pairs.defcuda
+def _pairs_on_cuda(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> None:
+    n, m = out.shape[-2:]
+    items = math.prod(out.shape[:-2]) * -(-n // _STRIP) * m
+    args = dense(a).ravel(), dense(b).ravel(), options, out.ravel()
+    _pairs_cuda(formula).launch(blocks_for(items), BLOCK, items, n, m, *args)
 
 
 @primitive
 def _apply(a: Array, b: Array, *, formula: Formula, options: Any, pairwise: bool) -> Array:
-    out = _result(a, b, formula, pairwise)
-    if out.size:
-        rows, work, first = a.size // formula.width, out.size * formula.cost, dense(a).ravel()
-        if pairwise:
-            sizes, columns = (a.shape[-2], b.shape[-2]), b.swapaxes(-1, -2).flatten()
-            run_ranges(
-                _pairs_cpu(formula), rows, work, *sizes, first, columns, options, out.ravel()
-            )
-        else:
-            second = first if b is a else dense(b).ravel()
-            run_ranges(_rows_cpu(formula), rows, 2 * work, first, second, options, out.ravel())
-    return out
-
-
-@_apply.defcuda
-def _apply_cuda(a: Array, b: Array, *, formula: Formula, options: Any, pairwise: bool) -> Array:
-    out = _result(a, b, formula, pairwise)
-    first = dense(a).ravel()
-    args = (first, first if b is a else dense(b).ravel(), options, out.ravel())
-    if pairwise:
-        n, m = out.shape[-2:]
-        items = math.prod(out.shape[:-2]) * -(-n // _STRIP) * m
-        _pairs_cuda(formula).launch(blocks_for(items), BLOCK, items, n, m, *args)
-    else:
-        rows = a.size // formula.width
-        _rows_cuda(formula).launch(blocks_for(rows), BLOCK, rows, *args)
+    last = b.shape[-2:-1] if pairwise else (4,) if formula.gives_box else ()
+    out = empty(a, a.shape[:-1] + last, a.dtype)
+    if out.size and pairwise:
+        _pairs(a, b, formula, options, out)
+    elif out.size:
+        first, cost = dense(a).ravel(), formula.cost * (8 if formula.gives_box else 2)
+        second = first if b is a else dense(b).ravel()
+        _rows(formula).run(a.size // formula.width, cost, first, second, options, out.ravel())
     return out
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_int, one_of
+from jitops._core.compile import kernel, rule
 from jitops._core.cuda import BLOCK, blocks_for, cuda_kernel
 from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array
@@ -28,6 +29,23 @@ def _pad(out: tuple[Array, ...]) -> None:
         array.fill(padding)
 
 
+@rule
+def _emit(image: int, k: int, index: int, classes: int, boxes: Any, out: Any) -> tuple[int, int]:
+    """Write all but the score of the detection with a flat `index`, or padding if that is -1."""
+    out_boxes, out_classes, out_rows = out
+    row, label = (index // classes, index % classes) if index >= 0 else (-1, -1)
+    for c in range(4):
+        out_boxes[image, k, c] = boxes[image, row, label % boxes.shape[2], c] if index >= 0 else 0
+    out_classes[image, k], out_rows[image, k] = label, row
+    return row, label
+
+
+@kernel
+def _collect_image(image: int, kept: Any, classes: int, boxes: Any, *out: Any) -> None:
+    for k in range(out[0].shape[1]):
+        _emit(image, k, kept[k] if k < len(kept) else -1, classes, boxes, out)
+
+
 def _refuse_nan(firsts: list[int], classes: int) -> None:
     """`firsts` has the flat index of each image's first candidate with a NaN, or -1."""
     for image, index in enumerate(firsts):
@@ -37,27 +55,28 @@ def _refuse_nan(firsts: list[int], classes: int) -> None:
 
 @Variants
 def _detect(
-    boxes: Array, scores: Array, out: Any, floor: Any, test: Criterion, agnostic: bool, check: bool
+    boxes: Array,
+    scores: Array,
+    out: Any,
+    floor: float,
+    test: Criterion,
+    agnostic: bool,
+    check: bool,
 ) -> None:
-    images, _, classes = scores.shape
+    images, n, classes = scores.shape
     out_boxes, out_scores, out_classes, out_rows, counts = out
-    firsts = [-1] * images
-    _pad(out)
+    firsts, by_class = [-1] * images, boxes.reshape(images, n, -1, 4)
+    out_scores.fill(0)
 
     def detect(lo: int, hi: int) -> None:
         for image in range(lo, hi):
-            listed = boxes[image].reshape(-1, 4)
-            order, firsts[image] = ranking_cpu.rank(listed, scores[image], floor)
-            rows = order // classes
-            labels = order - rows * classes
-            places = rows if boxes.ndim == 3 else order
-            groups = NO_GROUPS if agnostic else labels
-            kept = nms_cpu.suppress(listed, places, groups, test, out_rows.shape[1])
-            rows, labels, count = rows[kept], labels[kept], len(kept)
-            out_boxes[image, :count] = listed.take(places[kept], 0)
-            out_scores[image, :count] = scores[image][rows, labels]
-            out_classes[image, :count], out_rows[image, :count] = labels, rows
-            counts[image] = count
+            listed, own = boxes[image].reshape(-1, 4), scores[image]
+            order, firsts[image] = ranking_cpu.rank(listed, own, floor)
+            places = order // classes if boxes.ndim == 3 else order
+            groups = NO_GROUPS if agnostic else order % classes
+            kept = order[nms_cpu.suppress(listed, places, groups, test, out_rows.shape[1])]
+            _collect_image(image, kept, classes, by_class, out_boxes, out_classes, out_rows)
+            counts[image], out_scores[image, : len(kept)] = len(kept), own.flat[kept]
 
     run_ranges(detect, images, scores.size // 4)
     if check:
@@ -80,20 +99,22 @@ def _collect(
     classes = scores.shape[2]
     for i in range(thread_index(), images * limit, thread_count()):
         image, k = i // limit, i % limit
-        found = k < state[image, KEPT]
-        index = out_rows[image, k] if found else 0
-        row, label = index // classes, index % classes
-        for c in range(4):
-            out_boxes[image, k, c] = boxes[image, row, label % boxes.shape[2], c] if found else 0
-        out_scores[image, k] = scores[image, row, label] if found else 0
-        out_classes[image, k], out_rows[image, k] = (label if found else -1), (row if found else -1)
+        index = out_rows[image, k] if k < state[image, KEPT] else -1
+        row, label = _emit(image, k, index, classes, boxes, (out_boxes, out_classes, out_rows))
+        out_scores[image, k] = scores[image, row, label] if index >= 0 else 0
         if k == 0:
             counts[image] = state[image, KEPT]
 
 
 @_detect.defcuda
 def _detect_cuda(
-    boxes: Array, scores: Array, out: Any, floor: Any, test: Criterion, agnostic: bool, check: bool
+    boxes: Array,
+    scores: Array,
+    out: Any,
+    floor: float,
+    test: Criterion,
+    agnostic: bool,
+    check: bool,
 ) -> None:
     images, n, classes = scores.shape
     scores, listed, kept = dense(scores), boxes.reshape(-1, 4), out[3]

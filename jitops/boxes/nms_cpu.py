@@ -13,17 +13,28 @@ import numpy as np
 
 from jitops._core.compile import Kernel, kernel
 from jitops._core.kinds import Array
+from jitops._core.scalar import like
 from jitops._core.threads import run_parts, threads_for
-from jitops.boxes.arithmetic import like, reader, u64
+from jitops.boxes.arithmetic import reader, u64
 from jitops.boxes.criterion import ROTATED, Criterion, overlap_rule
 from jitops.boxes.geometry import METRICS, corners
-from jitops.boxes.lanes import LANES
-from jitops.boxes.tree import build_rule, is_live, lay_out, remove, same_group, search, share_out
+from jitops.boxes.lanes import LANES, on_stack
+from jitops.boxes.tree import (
+    build_rule,
+    is_live,
+    lay_out,
+    prefetch_around,
+    remove,
+    same_group,
+    search,
+    share_out,
+)
 
 _FIRST_TRY = 16  # candidates for each box asked for
 _GROWTH = 4
 _COST = 48  # of a candidate, in simple operations
 _CHUNK = 512  # candidates in the table that the kept boxes sweep
+_TABLE = 5 * _CHUNK
 FEW = 48  # kept boxes, beyond which the tree is faster
 
 
@@ -33,21 +44,14 @@ def _sweep(metric: str) -> Kernel:
 
     @kernel
     def sweep(
-        boxes: Any,
-        rows: Any,
-        groups: Any,
-        bound: Any,
-        offset: Any,
-        limit: int,
-        table: Any,
-        kept: Any,
+        boxes: Any, rows: Any, groups: Any, bound: Any, offset: Any, limit: int, kept: Any
     ) -> int:
         """Return the number kept, or -1 as soon as that exceeds `FEW`.
 
         `table` holds a chunk of candidates by column, and then how often each has been hit.
         With `groups` it does not vectorize, and suits only a handful of boxes.
         """
-        count, hits = 0, 4 * _CHUNK
+        count, hits, table = 0, 4 * _CHUNK, on_stack(boxes, _TABLE)
         bound, offset = like(boxes[0], bound), like(boxes[0], offset)
         for start in range(0, len(rows), _CHUNK):
             size = min(_CHUNK, len(rows) - start)
@@ -89,6 +93,7 @@ def _sweep(metric: str) -> Kernel:
 @functools.cache
 def _greedy(metric: str) -> Kernel:
     build, overlap = build_rule(metric == ROTATED), overlap_rule(metric)
+    width = 5 if metric == ROTATED else 4
 
     @kernel
     def greedy(bound: float, offset: float, inset: float, limit: int, *tree: Any) -> int:
@@ -96,9 +101,14 @@ def _greedy(metric: str) -> Kernel:
         boxes, groups, rows, bounds, _, first = tree
         bound, offset = like(boxes[0], bound), like(boxes[0], offset)
         live, slots, queue = build(tree, offset, like(boxes[0], inset))
-        count = 0
-        for row in range(len(rows)):
-            slot = slots[u64(row)]
+        count = upcoming = 0
+        while upcoming < len(rows):
+            row, slot = upcoming, slots[u64(upcoming)]
+            upcoming += 1
+            while upcoming < len(rows) and not is_live(live, slots[u64(upcoming)]):
+                upcoming += 1
+            if upcoming < len(rows):  # the next box to be kept, unless this one removes it
+                prefetch_around(tree, slots[u64(upcoming)], width)
             if not is_live(live, slot):
                 continue
             slots[u64(count)] = row
@@ -121,7 +131,7 @@ def _greedy(metric: str) -> Kernel:
 def _by_tree(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
     metric, bound, offset, inset = criterion
     tree = lay_out(boxes.take(rows, 0), groups)
-    return tree[2][: _greedy(metric)(float(bound), float(offset), float(inset), limit, *tree)]
+    return tree[2][: _greedy(metric)(bound, offset, inset, limit, *tree)]
 
 
 def _by_trees(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
@@ -150,11 +160,8 @@ def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, lim
     if not (limit and len(rows)):
         return rows[:0]
     if metric != ROTATED and len(groups) <= FEW:
-        table, kept = np.empty(5 * _CHUNK, boxes.dtype), np.empty(FEW, np.int64)
-        # Numba takes Python's floats several times faster than NumPy's.
-        count = _sweep(metric)(
-            boxes.ravel(), rows, groups, float(bound), float(offset), limit, table, kept
-        )
+        kept = np.empty(FEW, np.int64)
+        count = _sweep(metric)(boxes.ravel(), rows, groups, bound, offset, limit, kept)
         if count >= 0:
             return kept[:count]
     # No box depends on a worse one, so a short answer usually needs only the best candidates.

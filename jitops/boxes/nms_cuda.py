@@ -20,9 +20,16 @@ from jitops._core import devices
 from jitops._core.compile import rule
 from jitops._core.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.kinds import Array
-from jitops._core.scalar import popcount
+from jitops._core.scalar import lowest_bit, popcount
 from jitops.boxes.arithmetic import i64, u64
-from jitops.boxes.criterion import ROTATED, Criterion, core_rule, cores_meet, overlap_rule
+from jitops.boxes.criterion import (
+    ROTATED,
+    Criterion,
+    core_rule,
+    cores_meet,
+    in_precision,
+    overlap_rule,
+)
 from jitops.boxes.ranking_cuda import CANDIDATES, KEPT, PROGRESS, TICKET, grid_for
 
 CHUNK = 512
@@ -47,14 +54,26 @@ def _tile_rules(metric: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         return bounds, row, group
 
     @rule
-    def falls_to(problem: Any, mine: Any, cores: Any, labels: Any, place: int) -> bool:
-        k = u64(place)
-        if not cores_meet(mine[0], (cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3])):
-            return False
-        boxes, bound, offset = problem[0], problem[5], problem[6]
-        return labels[k, 1] == mine[2] and overlap(boxes, labels[k, 0], mine[1], offset) > bound
+    def rivals_among(problem: Any, mine: Any, cores: Any, labels: Any, word: int, size: int) -> Any:
+        """A bit for each of a word's 32 places, of the tile's first `size`, that suppresses `mine`.
 
-    return stage, falls_to
+        The cores are compared without a branch, so that their loads overlap.
+        """
+        near = found = np.uint32(0)
+        for bit in range(WARP):
+            k = u64(WARP * word + bit)
+            meet = cores_meet(mine[0], (cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3]))
+            near = np.uint32(near | (np.uint32(1 << bit) if meet else np.uint32(0)))
+        near = np.uint32(near & np.uint32((1 << min(size - WARP * word, WARP)) - 1))
+        boxes, bound, offset = problem[0], problem[5], problem[6]
+        while near:
+            bit = lowest_bit(near)
+            near, k = np.uint32(near & np.uint32(near - 1)), u64(WARP * word + bit)
+            if labels[k, 1] == mine[2] and overlap(boxes, labels[k, 0], mine[1], offset) > bound:
+                found = np.uint32(found | np.uint32(1 << bit))
+        return found
+
+    return stage, rivals_among
 
 
 @rule
@@ -109,7 +128,7 @@ def _settle(alive: bool, rivals: Any, survivors: Any) -> Any:
 
 @functools.cache
 def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
-    stage, falls_to = _tile_rules(metric)
+    stage, rivals_among = _tile_rules(metric)
     warps = chunk // WARP
 
     @cuda_kernel(max_threads=chunk)
@@ -123,13 +142,12 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
         state: Any,
         kept: Any,
     ) -> None:
-        cores, labels = (
-            cuda.shared.array((chunk, 4), number),
-            cuda.shared.array((chunk, 2), np.int64),
-        )
+        cores = cuda.shared.array((chunk, 4), number, alignment=16)  # for one load a core
+        labels = cuda.shared.array((chunk, 2), np.int64)
         survivors, mailbox = cuda.shared.array(warps, np.uint32), cuda.shared.array(1, np.int64)
         rivals = cuda.local.array(warps, np.uint32)
-        problem = (boxes, groups, order.shape[1], sharing, classes, test[0], test[1], test[2])
+        bound, offset, inset = in_precision(boxes, test)
+        problem = (boxes, groups, order.shape[1], sharing, classes, bound, offset, inset)
         thread, limit = i64(cuda.threadIdx.x), kept.shape[1]
         for image in range(i64(cuda.blockIdx.y), len(order), i64(cuda.gridDim.y)):
             count, seen = state[image, CANDIDATES], 0
@@ -145,11 +163,9 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
                 mine = stage(problem, image, index, cores, labels)
                 cuda.syncthreads()
                 for word in range(warps):
-                    bits = 0
-                    for bit in range(min(WARP, thread - WARP * word) if alive else 0):
-                        if falls_to(problem, mine, cores, labels, WARP * word + bit):
-                            bits |= 1 << bit
-                    rivals[word] = bits
+                    rivals[word] = 0
+                    if alive and WARP * word < thread:
+                        rivals[word] = rivals_among(problem, mine, cores, labels, word, thread)
 
                 progress, seen = i64(0), 0
                 while progress >> _KEPT_BITS < ticket:
@@ -163,10 +179,9 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
                         if thread < length:
                             stage(problem, image, kept[image, seen + thread], cores, labels)
                         cuda.syncthreads()
-                        for k in range(length if alive else 0):
-                            if falls_to(problem, mine, cores, labels, k):
+                        for word in range((length + WARP - 1) // WARP):
+                            if alive and rivals_among(problem, mine, cores, labels, word, length):
                                 alive = False
-                                break
                         cuda.syncthreads()
                         seen += length
                 if seen == limit:

@@ -12,12 +12,14 @@ import numpy as np
 
 from jitops._core.compile import kernel, rule
 from jitops._core.kinds import Array
-from jitops._core.layout import dense
+from jitops._core.layout import best_first, dense
 from jitops._core.scalar import lowest_bit
+from jitops._core.threads import run_parts, threads_for
 from jitops.boxes.arithmetic import u64
 from jitops.boxes.criterion import holds_nan
 from jitops.boxes.lanes import ALL_LANES, LANES, at_most
 
+_SORT_COST = 6  # of a key, in simple operations
 _SPARE_BITS = 29  # at the low end of a float32 widened to float64
 
 
@@ -91,7 +93,20 @@ def _unpack(keys: Any, mask: int) -> bool:
     return tied
 
 
-def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, int]:
+def sort_keys(keys: Array) -> None:
+    """Sort in place. Each split at the median, which is cheap, gives work to another thread."""
+    threads = threads_for(len(keys) * _SORT_COST)
+    if threads == 1:
+        keys.sort()
+        return
+    pieces = [keys]
+    while 2 * len(pieces) <= min(threads, len(keys)):
+        run_parts(lambda k: pieces[k].partition(len(pieces[k]) // 2), len(pieces))
+        pieces[:] = [half for x in pieces for half in (x[: len(x) // 2], x[len(x) // 2 :])]
+    run_parts(lambda k: pieces[k].sort(), len(pieces))
+
+
+def rank(boxes: Array, scores: Array, threshold: float) -> tuple[Array, int]:
     """The flat indices of the scores that take part, in order, and the first with a NaN or -1.
 
     `boxes` is dense, with a row for each score or for each row of a matrix of `scores`. A vector
@@ -104,11 +119,9 @@ def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, int]:
         flat, sharing = dense(scores.T if rows else scores).ravel(), n // len(boxes)
     bits, keys = n.bit_length(), np.empty(n, np.int64)
     mask = (1 << bits) - 1
-    count, bad = _pack(
-        boxes.ravel(), boxes.shape[1], flat, float(threshold), sharing, rows, mask, keys
-    )
+    count, bad = _pack(boxes.ravel(), boxes.shape[1], flat, threshold, sharing, rows, mask, keys)
     order = keys if count == n else keys[:count]
-    order.sort()
+    sort_keys(order)
     if _unpack(order, mask) and (scores.itemsize == 8 or bits > _SPARE_BITS):
-        order = order[np.argsort(-scores.flat[order], kind="stable")]
+        order = order[best_first(scores.flat[order])]
     return order, bad

@@ -16,7 +16,7 @@ import numpy as np
 from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import empty
-from jitops._core.scalar import popcount
+from jitops._core.scalar import like, popcount
 from jitops._core.warp import thread_count, thread_index
 from jitops.boxes.arithmetic import i64, u64
 from jitops.boxes.criterion import holds_nan, precedes
@@ -47,7 +47,7 @@ def _compact(
             index, chosen = start + lane, False
             if index < size:
                 score = scores[u64(image), u64(index)]
-                if score > threshold or threshold != threshold:
+                if score > like(score, threshold) or threshold != threshold:
                     row = i64(u64(image * size + index) // u64(sharing))
                     if score != score or holds_nan(boxes, row, width):
                         cuda.atomic.max(state, (image, FIRST_NAN), size - index)
@@ -112,7 +112,7 @@ def _merge(scores: Any, state: Any, order: Any, side: int, run: int, span: int) 
             order[1 - side, image, place] = index
 
 
-def rank(boxes: Array, scores: Array, threshold: Any) -> tuple[Array, Array]:
+def rank(boxes: Array, scores: Array, threshold: float) -> tuple[Array, Array]:
     """The indices of the scores that take part, in order, for each row of `scores`; and the state.
 
     Both arguments are dense and not empty. `boxes` has a row for each score, or for each run of

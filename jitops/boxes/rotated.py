@@ -10,17 +10,8 @@ from __future__ import annotations
 from typing import Any
 
 from jitops._core.compile import rule
-from jitops._core.scalar import cos, sin
-from jitops.boxes.arithmetic import (
-    choose,
-    clamp,
-    compile_as,
-    lesser,
-    like,
-    positive,
-    ratio,
-    widened,
-)
+from jitops._core.scalar import cos, like, select, sin
+from jitops.boxes.arithmetic import clamp, compile_as, lesser, positive, ratio, widened
 from jitops.boxes.geometry import ordered
 
 
@@ -35,7 +26,7 @@ def half_extents(box: Any) -> Any:
 def _mean_excess(low: Any, high: Any, level: Any) -> Any:
     """The mean of ``max(y - level, 0)`` as y runs from `low` to `high`."""
     above = positive(high - level)
-    return choose(low >= level, 0.5 * (low + high) - level, 0.5 * above * ratio(above, high - low))
+    return select(low >= level, 0.5 * (low + high) - level, 0.5 * above * ratio(above, high - low))
 
 
 @rule(inline=False)
@@ -72,7 +63,7 @@ def _iou(a: Any, b: Any) -> Any:
     )
     first, second = 4 * aw * ah, 4 * bw * bh
     shared = lesser(lesser(first, second), positive(shared))
-    return ratio(choose(apart, like(shared, 0), shared), first + second - shared)
+    return ratio(select(apart, like(shared, 0), shared), first + second - shared)
 
 
 @rule

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jitops._core.compile import rule
+from jitops._core.scalar import like
 from jitops.boxes import geometry
-from jitops.boxes.arithmetic import like, real
+from jitops.boxes.arithmetic import real
 
 __all__ = ["iou"]
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from jitops._core.boundary import Role
-from jitops._core.checks import as_positive, as_real, one_of
+from jitops._core.checks import as_bool, as_positive, as_real, one_of
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
 from jitops.boxes.arguments import (
     as_box_list,
     as_groups,
     as_limit,
+    as_offset,
     dense_floats,
     one_per_box,
     rounded,
 )
+from jitops.boxes.criterion import criterion
 from jitops.boxes.geometry import METRICS
 from jitops.boxes.soft_kernels import soften
-from jitops.boxes.suppression import as_criterion
 
 
 @op(boxes=Role.CONSTANT, scores=Role.CONSTANT, groups=Role.CONSTANT, narrow="scores")
@@ -71,11 +72,12 @@ def soft_nms(
     boxes = as_box_list("boxes", boxes)
     scores = dense_floats(one_per_box("scores", scores, boxes))
     groups = None if groups is None else as_groups("groups", groups, boxes)
-    test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, inclusive, offset, boxes)
-    sigma = as_positive("sigma", sigma)
+    metric, sigma = one_of("metric", metric, METRICS), as_positive("sigma", sigma)
+    cut = as_real("iou_threshold", iou_threshold, 0, 1), as_bool("inclusive", inclusive)
     if one_of("method", method, ("gaussian", "linear")) == "gaussian":
-        test = as_criterion(metric, 0.0, False, offset, boxes)
+        cut = 0.0, False
     else:
         sigma = 0.0
+    test = criterion(metric, *cut, as_offset(offset), boxes.dtype)
     floor = rounded(as_real("score_threshold", score_threshold, 0), scores.dtype)
     return soften(boxes, scores, groups, test, sigma, floor, as_limit(max_output))

@@ -12,13 +12,20 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.scalar import exp, lowest_bit
+from jitops._core.scalar import exp, like, lowest_bit
 from jitops._core.warp import warp_reducer
 from jitops.boxes import ranking_cpu
 from jitops.boxes.arguments import candidates, nan_error
-from jitops.boxes.arithmetic import greater, i64, lesser, like, u64
+from jitops.boxes.arithmetic import greater, i64, lesser, u64
 from jitops.boxes.best_cuda import block_best, warp_best
-from jitops.boxes.criterion import Criterion, core_rule, cores_meet, overlap_rule, precedes
+from jitops.boxes.criterion import (
+    Criterion,
+    core_rule,
+    cores_meet,
+    in_precision,
+    overlap_rule,
+    precedes,
+)
 from jitops.boxes.tree import NO_GROUPS, build_rule, is_live, lay_out, remove, same_group, search
 
 THREADS = 512
@@ -58,8 +65,8 @@ def _soften_cpu(metric: str) -> Kernel:
     @kernel
     def soften(test: Any, decay: Any, ranking: Any, tree: Any, kept: Any) -> int:
         """A score only falls, so the heap may hold a stale one until that comes to the top."""
-        (bound, offset, inset), (sigma, floor) = test, decay
         (scores, names, keys, heap), (boxes, groups, rows, bounds, _, first) = ranking, tree
+        (bound, offset, inset), (sigma, floor) = in_precision(boxes, test), decay
         live, slots, queue = build(tree, offset, inset)
         size, count = len(heap), 0
         while size and count < len(kept):
@@ -100,14 +107,14 @@ def soften(
     limit: int,
 ) -> tuple[Array, Array]:
     """The rows in the order in which they are taken, and their scores at that moment."""
-    order, bad = ranking_cpu.rank(boxes, scores, floor)
+    order, bad = ranking_cpu.rank(boxes, scores, float(floor))
     if bad >= 0:
         raise nan_error(f"row {bad}")
     scores, kept = scores[order], np.empty(min(len(order), limit), np.int64)
     if len(kept):
         boxes, groups = boxes.take(order, 0), NO_GROUPS if groups is None else groups[order]
         ranking = scores, order, scores.copy(), np.arange(len(order))  # sorted, so a heap already
-        args = test[1:], (sigma, floor), ranking, lay_out(boxes, groups)
+        args = test[1:], (sigma, float(floor)), ranking, lay_out(boxes, groups)
         kept = kept[: _soften_cpu(test.metric)(*args, kept)]
     return order[kept], scores[kept]
 
@@ -137,7 +144,7 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
         A tile has a span along x and a leader with its score, all private to one thread.
         """
         values, indices = cuda.shared.array(WARP, score_type), cuda.shared.array(WARP, np.int64)
-        bound, offset, inset = test
+        bound, offset, inset = in_precision(boxes, test)
         lane, zero, taken = i64(cuda.laneid), like(floor, 0), i64(-1)
         for step in range(len(kept)):
             reach = core(boxes, max(taken, 0), offset, inset)
@@ -192,7 +199,7 @@ def _soften_on_cuda(
     floor: Any,
     limit: int,
 ) -> tuple[Array, Array]:
-    xp, rows = array_module(boxes), candidates(boxes, scores, floor)
+    xp, rows = array_module(boxes), candidates(boxes, scores > floor)
     size, tiles = min(len(rows), limit), math.ceil(len(rows) / WARP)
     kept, kept_scores = xp.empty(size, np.int64), xp.zeros(size, scores.dtype)
     if size == 0:

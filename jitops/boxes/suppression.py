@@ -26,8 +26,6 @@ from jitops.boxes.criterion import ROTATED, Criterion, criterion
 from jitops.boxes.geometry import METRICS
 from jitops.boxes.tree import NO_GROUPS
 
-_ADMIT_ALL = {4: np.float32(math.nan), 8: np.float64(math.nan)}
-
 
 def as_criterion(
     metric: str, iou_threshold: Any, inclusive: Any, offset: Any, boxes: Array
@@ -38,16 +36,16 @@ def as_criterion(
     )
 
 
-def as_score_threshold(score_threshold: Any, scores: Array) -> Any:
-    """The threshold in the scores' dtype. Kernels take NaN for none."""
+def as_score_threshold(score_threshold: Any, scores: Array) -> float:
+    """The threshold, rounded to the scores' dtype. Kernels take NaN for none."""
     if score_threshold is None:
-        return _ADMIT_ALL[scores.itemsize]
-    return rounded(as_real("score_threshold", score_threshold), scores.dtype)
+        return math.nan
+    return float(rounded(as_real("score_threshold", score_threshold), scores.dtype))
 
 
 @Variants
 def _select(
-    boxes: Array, scores: Array, groups: Array, floor: Any, test: Criterion, limit: int
+    boxes: Array, scores: Array, groups: Array, floor: float, test: Criterion, limit: int
 ) -> Array:
     order, bad = ranking_cpu.rank(boxes, scores, floor)
     if bad >= 0:
@@ -58,7 +56,7 @@ def _select(
 
 @_select.defcuda
 def _select_cuda(
-    boxes: Array, scores: Array, groups: Array, floor: Any, test: Criterion, limit: int
+    boxes: Array, scores: Array, groups: Array, floor: float, test: Criterion, limit: int
 ) -> Array:
     n = len(boxes)
     kept = array_module(boxes).empty((1, min(n, limit)), np.int64)

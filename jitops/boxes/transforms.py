@@ -11,9 +11,9 @@ from jitops._core.checks import as_positive, as_real, one_of
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
-from jitops._core.scalar import exp, log
+from jitops._core.scalar import exp, like, log, select
 from jitops.boxes.arguments import as_boxes, as_offset
-from jitops.boxes.arithmetic import choose, clamp, like
+from jitops.boxes.arithmetic import clamp
 from jitops.boxes.geometry import corners, sides
 from jitops.boxes.mapping import Formula, apply
 
@@ -117,7 +117,7 @@ def _clip(box: Any, _: Any, ends: Any) -> Any:
 @rule
 def _collapse(box: Any, _: Any, __: Any) -> Any:
     x1, y1, x2, y2 = box
-    return x1, y1, choose(x2 < x1, x1, x2), choose(y2 < y1, y1, y2)
+    return x1, y1, select(x2 < x1, x1, x2), select(y2 < y1, y1, y2)
 
 
 @rule
@@ -133,7 +133,7 @@ def _encode(anchor: Any, target: Any, options: Any) -> Any:
     wx, wy, ww, wh, offset, smallest = options
     ax, ay, aw, ah = _centred(anchor, offset)
     x, y, w, h = _centred(target, offset)
-    aw, ah = choose(aw < smallest, smallest, aw), choose(ah < smallest, smallest, ah)
+    aw, ah = select(aw < smallest, smallest, aw), select(ah < smallest, smallest, ah)
     return wx * (x - ax) / aw, wy * (y - ay) / ah, ww * log(w / aw), wh * log(h / ah)
 
 
@@ -142,7 +142,7 @@ def _decode(anchor: Any, delta: Any, options: Any) -> Any:
     wx, wy, ww, wh, offset, most = options
     ax, ay, aw, ah = _centred(anchor, offset)
     dw, dh = delta[2] / ww, delta[3] / wh
-    w, h = aw * exp(choose(dw > most, most, dw)), ah * exp(choose(dh > most, most, dh))
+    w, h = aw * exp(select(dw > most, most, dw)), ah * exp(select(dh > most, most, dh))
     x1, y1, x2, y2 = _from_cxcywh((ax + delta[0] / wx * aw, ay + delta[1] / wy * ah, w, h))
     return x1, y1, x2 - offset, y2 - offset
 

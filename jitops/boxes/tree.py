@@ -21,10 +21,12 @@ import numpy as np
 
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
-from jitops._core.scalar import lowest_bit
-from jitops.boxes.arithmetic import greater, i64, lesser, like, u64
+from jitops._core.prefetch import prefetch_row
+from jitops._core.scalar import like, lowest_bit
+from jitops.boxes.arithmetic import greater, i64, lesser, u64
 from jitops.boxes.criterion import core_rule
 from jitops.boxes.lanes import LANES, at_most, least
+from jitops.boxes.ranking_cpu import sort_keys
 
 NO_GROUPS = np.empty(0, np.int64)
 UNSORTED_UP_TO = 512  # boxes, among which a search is cheaper than sorting them
@@ -127,7 +129,7 @@ def lay_out(boxes: Array, groups: Array) -> tuple[Array, Array, Array, Array, Ar
     else:
         rows, sample = np.empty(n, np.int64), np.zeros((3, _SAMPLES), boxes.dtype)
         _curve_kernel(boxes.shape[1] == 5)(boxes.ravel(), groups, n.bit_length(), sample, rows)
-        rows.sort()
+        sort_keys(rows)
         rows &= (1 << n.bit_length()) - 1
         boxes, groups = boxes.take(rows, 0), groups[rows] if len(groups) else groups
     bounds, links = np.empty(nodes * _NODE, boxes.dtype), np.empty(2 * (nodes + n), np.int64)
@@ -213,6 +215,16 @@ def search(bounds: Any, live: Any, first: int, slot: int, queue: Any) -> tuple[i
             tail += 1
             hits &= hits - 1
     return head, tail
+
+
+@rule
+def prefetch_around(tree: Any, slot: int, width: int) -> None:
+    """Start loading the two lowest nodes above `slot`, and the boxes in the lower one."""
+    boxes, _, _, bounds, _, first = tree
+    node = (slot - 1) >> 4
+    prefetch_row(bounds, node * _NODE, _NODE)
+    prefetch_row(bounds, ((node - 1) >> 4) * _NODE, _NODE)
+    prefetch_row(boxes, (LANES * node + 1 - first) * width, LANES * width)
 
 
 @rule

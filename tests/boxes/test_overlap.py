@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jitops as jo
 from jitops._core.cuda import cuda as threads
 from jitops._core.cuda import cuda_kernel
+from jitops._core.layout import TooLargeError
 from jitops.boxes import mapping
 from tests import support
 from tests.boxes import reference
@@ -171,3 +172,9 @@ def test_bad_input():
         jo.box_iou(good, good, metric="dice")
     with pytest.raises(MemoryError, match="would take"):
         jo.box_iou(*[np.broadcast_to(good[0], (10**7, 4))] * 2)
+
+
+def test_aligned_rows_that_broadcast_beyond_the_memory_are_refused():
+    boxes = np.zeros((10**6, 4), np.float32)
+    with pytest.raises(TooLargeError):
+        jo.box_iou(boxes[:, None], boxes, aligned=True)

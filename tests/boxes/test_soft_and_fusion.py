@@ -128,3 +128,11 @@ def test_bad_fusion_input(change, message):
     good = {"boxes_list": [np.ones((1, 4))], "scores_list": [[1]], "classes_list": [[0]]}
     with pytest.raises(ValueError, match=message):
         jo.fuse_boxes(**{**good, **change})
+
+
+def test_the_dtypes_of_a_fusion_do_not_depend_on_the_scores(device):
+    boxes = [np.float32([[0, 0, 1, 1]]), np.float64([[0, 0, 1, 1]])]
+    for second in (0.1, 0.9):
+        scores, classes = [np.float32([0.9]), np.float64([second])], [np.int8([1]), np.int64([1])]
+        fused = device.call(jo.fuse_boxes, boxes, scores, classes, score_threshold=0.5)
+        assert [x.dtype for x in fused] == [np.float64, np.float64, np.int64]
