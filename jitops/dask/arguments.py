@@ -13,8 +13,9 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from jitops._core.boundary import Boundary, Role
-from jitops._core.dispatch import to_device
-from jitops._core.kinds import Array, array_module, kind_of
+from jitops._core.devices import CPU
+from jitops._core.kinds import Array, array_module, as_array
+from jitops._core.transfer import moved
 
 Shape = tuple[int, ...]
 Chunks = Sequence[Sequence[float]]
@@ -59,9 +60,7 @@ def as_inputs(**named: Any) -> list[Array]:
 
 def sample(x: Any) -> Any:
     """An empty array like the chunks of a Dask array; anything else as it is."""
-    if not isinstance(x, da.Array):
-        return x
-    return np.asarray(x._meta) if isinstance(x._meta, np.generic) else x._meta
+    return as_array(x._meta) if isinstance(x, da.Array) else x
 
 
 def meta_like(x: Array, dtype: Any, ndim: int = 1) -> Array:
@@ -84,7 +83,7 @@ def chunked(x: Array, chunks: Any = None) -> da.Array:
 
 def on_host(x: Array) -> np.ndarray:
     """A NumPy copy of `x`, which does not keep alive the chunk that `x` may be a view of."""
-    return np.array(x) if kind_of(x) is None or array_module(x) is np else to_device(x, "cpu")
+    return np.array(moved(x, CPU))
 
 
 class Block(NamedTuple):

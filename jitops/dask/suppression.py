@@ -17,6 +17,7 @@ from jitops import boxes as in_memory
 from jitops._core.boundary import Role
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
+from jitops._core.layout import best_first
 from jitops.boxes.arguments import dense_floats, nan_error, one_per_box, rounded
 from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like, on_host
 from jitops.dask.graph import Graph
@@ -132,7 +133,7 @@ def _unsettled(boxes: Array, others: np.ndarray, options: Options) -> Array:
 
 def _best_first(scores: Array, rows: Array, limit: int | None) -> Array:
     by_row = np.argsort(rows)
-    return by_row[np.argsort(-scores[by_row], kind="stable")[:limit]]
+    return by_row[best_first(scores[by_row])[:limit]]
 
 
 def _settle(hulls: np.ndarray, options: Options, *groups: Group) -> Group:

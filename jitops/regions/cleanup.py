@@ -121,13 +121,14 @@ def _filled(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
     ndim = gaps.ndim
     neighbours = rank if len(axes) == ndim else steps_within(rank, axes, ndim)
     parts, count = label_images(gaps, 0, neighbours, (False,) * ndim, False, 0, None, None)
-    enclosed = array_module(gaps).empty(count.item() + 1, np.bool_)
+    xp = array_module(gaps)
+    enclosed = xp.empty(count.item() + 1, np.bool_)
     enclosed.fill(True)
     for axis in axes:
         ends = slice(None, None, max(gaps.shape[axis] - 1, 1))
         enclosed[parts[(slice(None),) * axis + (ends,)]] = False
     enclosed[0] = True
-    return look_up(enclosed, parts)
+    return look_up(enclosed, parts, xp.empty(gaps.shape, np.bool_))
 
 
 @op(mask=Role.CONSTANT, narrow=None)

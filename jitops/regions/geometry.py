@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jitops._core.compile import rule
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops.regions.runs import Runs
-from jitops.regions.sweep import each_slot, sweep
+from jitops.regions.sweep import sweep
 from jitops.regions.words import I64, U, as_signed
 
 
@@ -100,10 +101,11 @@ def _extent_step(add: Any, lower: Any) -> Any:
     return step
 
 
-@rule
-def _finish_extents(slot: Any, sums: Any, lows: Any, boxes: Any, centres: Any, how: Any) -> None:
-    (backwards, averaged), ndim = how, len(centres)
-    area = sums[slot, sums.shape[1] - 1]
+@Each
+def _finish_extents(
+    slot: Any, sums: Any, lows: Any, boxes: Any, centres: Any, backwards: bool, averaged: bool
+) -> None:
+    area, ndim = sums[slot, sums.shape[1] - 1], len(centres)
     boxes[2 * ndim, slot] = area
     for axis in range(ndim):
         own = ndim - 1 - axis if backwards else axis
@@ -121,7 +123,7 @@ def extents(runs: Runs, averaged: bool = True) -> tuple[Array, Array, Array]:
     )
     xp = array_module(sums)
     boxes, centres = xp.empty((2 * ndim + 1, rows), np.int64), xp.empty((ndim, rows))
-    each_slot(sums, _finish_extents, lows, boxes, centres, (runs.backwards, averaged))
+    _finish_extents.run(rows, 8 * n, sums, lows, boxes, centres, runs.backwards, averaged)
     return boxes[-1:], boxes[:-1], centres
 
 

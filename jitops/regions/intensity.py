@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.compile import rule
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import cast, dense
 from jitops._core.scalar import sqrt
 from jitops.autodiff.primitive import primitive
 from jitops.regions.geometry import areas, coordinate, coordinates_of, paint, split
 from jitops.regions.runs import Runs
-from jitops.regions.sweep import HIGHEST, StepMaker, each_slot, sweep
+from jitops.regions.sweep import HIGHEST, StepMaker, sweep
 from jitops.regions.words import U, as_numbers
 
 _LONG = frozenset(map(np.dtype, (np.int64, np.uint64)))
@@ -146,8 +147,8 @@ def _deviation_step(difference: Any) -> StepMaker:
     return make
 
 
-@rule
-def _finish_moments(slot: Any, sums: Any, deviations: Any, out: Any, _: Any, __: Any) -> None:
+@Each
+def _finish_moments(slot: Any, sums: Any, deviations: Any, out: Any) -> None:
     channels = sums.shape[1] - 1
     area = sums[slot, channels]
     for c in range(channels):
@@ -160,9 +161,9 @@ def _finish_moments(slot: Any, sums: Any, deviations: Any, out: Any, _: Any, __:
 
 
 @functools.cache
-def _finish_extremes(flip: Any) -> Any:
-    @rule
-    def finish(slot: Any, lows: Any, out: Any, missing: Any, _: Any, __: Any) -> None:
+def _finish_extremes(flip: Any) -> Each:
+    @Each
+    def finish(slot: Any, lows: Any, out: Any, missing: Any) -> None:
         channels = len(out) // 2
         for c in range(channels):
             low, high = lows[slot, c], flip(lows[slot, channels + c])
@@ -201,10 +202,10 @@ def summaries(
             step, runs, sums=(2 * channels, np.float64), data=values, given=sums, numbers=layout
         )
     moments = xp.empty(((4 if spread else 2) * channels, rows), dtype)
-    each_slot(sums, _finish_moments, deviations, moments, 0, 0)
+    _finish_moments.run(rows, 4 * len(moments), sums, deviations, moments)
     if extremes:
         bounds = xp.empty((2 * channels, rows), image.dtype)
-        each_slot(lows, _finish_extremes(flip), bounds, missing, 0, 0)
+        _finish_extremes(flip).run(rows, 2 * len(bounds), lows, bounds, missing)
     return moments, bounds
 
 

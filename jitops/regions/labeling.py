@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from jitops._core.boundary import Role
 from jitops._core.checks import as_axes, as_axis, as_bool
-from jitops._core.dispatch import Variants, op, to_device
+from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array, array_module
-from jitops.autodiff.variable import plain
+from jitops._core.transfer import to_host
 from jitops.regions import label_cpu, label_cuda
 from jitops.regions.links import Neighbours, plan_for, rank_of, steps_of
 from jitops.regions.words import as_background, runs_backwards, source_of
@@ -169,7 +169,7 @@ def label(
     if structure is None:
         neighbours = rank_of(connectivity, ndim)
     elif connectivity is None:
-        neighbours = steps_of(to_device(plain("structure", structure), "cpu"), ndim)
+        neighbours = steps_of(to_host("structure", structure), ndim)
     else:
         raise ValueError("structure and connectivity must not both be given, got both")
     wraps = (False,) * ndim if wrap is False else _wrap_of(wrap, ndim)

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import kernel
-from jitops._core.dispatch import Variants
+from jitops._core.each import Each
 from jitops._core.kinds import Array
-from jitops._core.threads import run_ranges
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -34,20 +32,12 @@ def dtype_for(count: int, wanted: np.dtype[Any] | None) -> np.dtype[Any]:
     return wanted
 
 
-@kernel
-def _look_up(lo: int, hi: int, table: Any, labels: Any, out: Any) -> None:
-    for at in range(np.uint64(lo), np.uint64(hi)):
-        out[at] = table[np.uint64(labels[at])]
+@Each
+def _look_up(at: Any, table: Any, labels: Any, out: Any) -> None:
+    out[at] = table[np.uint64(labels[at])]
 
 
-@Variants
-def look_up(table: Array, labels: Array, out: Array = None) -> Array:
-    """``table[labels]`` for dense `labels` that are all within it. `out` may be `labels`."""
-    out = np.empty(labels.shape, table.dtype) if out is None else out
-    run_ranges(_look_up, labels.size, 2 * labels.size, table, labels.ravel(), out.ravel())
+def look_up(table: Array, labels: Array, out: Array) -> Array:
+    """Fill `out` with ``table[labels]``. All are dense, and `out` may be `labels`."""
+    _look_up.run(labels.size, 2, table, labels.ravel(), out.ravel())
     return out
-
-
-@look_up.defcuda
-def _look_up_cuda(table: Array, labels: Array, out: Array = None) -> Array:
-    return table.take(labels, out=out)

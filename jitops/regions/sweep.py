@@ -19,7 +19,7 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.threads import run_parts, run_ranges, threads_for
+from jitops._core.threads import run_parts, threads_for
 from jitops._core.warp import thread_count, thread_index
 from jitops.regions.runs import Runs
 from jitops.regions.words import U
@@ -184,33 +184,3 @@ def sweep(
     array of what is known about the slots, and `numbers` a number or a tuple of them.
     """
     return _sweep(runs.starts, runs, make, sums, lows, (data, given, numbers))
-
-
-@functools.cache
-def _cpu_finish(finish: Callable[..., None]) -> Kernel:
-    @kernel
-    def finish_slots(lo: int, hi: int, a: Any, b: Any, c: Any, d: Any, e: Any) -> None:
-        for slot in range(lo, hi):
-            finish(U(slot), a, b, c, d, e)
-
-    return finish_slots
-
-
-@functools.cache
-def _cuda_finish(finish: Callable[..., None]) -> CudaKernel:
-    @cuda_kernel
-    def finish_slots(n: int, a: Any, b: Any, c: Any, d: Any, e: Any) -> None:
-        for slot in range(thread_index(), n, thread_count()):
-            finish(U(slot), a, b, c, d, e)
-
-    return finish_slots
-
-
-@Variants
-def each_slot(table: Array, finish: Callable[..., None], *args: Any) -> None:
-    run_ranges(_cpu_finish(finish), len(table), 4 * table.size, table, *args)
-
-
-@each_slot.defcuda
-def _each_slot_cuda(table: Array, finish: Callable[..., None], *args: Any) -> None:
-    _cuda_finish(finish).launch(blocks_for(len(table)), BLOCK, len(table), table, *args)

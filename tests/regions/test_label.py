@@ -162,6 +162,7 @@ def test_a_batch_does_not_wait(cuda):
         ([np.nan, 0, 1, np.nan, 2], "f4", {"background": np.nan}, [0, 1, 1, 0, 2]),
         ([0.1, 0, 0.1, 1, 1], "f2", {"background": 0.1}, [0, 1, 0, 2, 2]),
         ([np.inf, 0, 0, 0, 0], "f4", {"background": 1e300}, [1, 1, 1, 1, 1]),
+        ([np.inf, 0, 0, 0, 0], "f4", {"background": 10**400}, [1, 1, 1, 1, 1]),
         ([0, 0, 5, 5, 0], "u1", {"background": None, "by_value": True}, [1, 1, 2, 2, 3]),
         ([-1, 0, -1, 3, 4], "i1", {"background": -1}, [0, 1, 0, 2, 2]),
         ([255, 0, 255, 3, 4], "u1", {"background": -1}, [1, 1, 1, 1, 1]),

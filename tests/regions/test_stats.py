@@ -7,6 +7,7 @@ from scipy import ndimage
 import jitops as jo
 from jitops._core import threads as pool
 from jitops._core.layout import TooLargeError
+from jitops.compat import ndimage as compat
 from jitops.regions import slots
 from tests.regions import reference
 from tests.support import threads
@@ -201,3 +202,30 @@ def test_find_objects(device, rng):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         jo.region_stats(**{"labels": np.ones((2, 3), int), **arguments})
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("int64", -(2**62)), ("uint64", 2**63 + 2**32 - 2)])
+def test_variance_of_long_integers_keeps_their_last_digits(device, dtype, offset, rng):
+    labels, small = patches(rng, (20, 30)), rng.integers(0, 4, (20, 30))
+    image = small.astype(dtype) + np.array(offset, dtype)
+    got = device.call(jo.region_stats, labels, image, properties="var")
+    assert_tables(got, reference.region_stats(labels, small, ["var"]), 1e-6)
+
+
+def test_true_is_1_whatever_its_byte():
+    mask, labels = np.uint8([255, 1, 0, 255]).view(bool), np.int32([1, 1, 1, 2])
+    table = jo.region_stats(labels, mask, properties=["sum", "argmax"])
+    assert table["sum"].tolist() == [2, 1] and table["argmax-0"].tolist() == [0, 3]
+    assert compat.sum_labels([1, 2, 4, 8], mask, [1, 0]).tolist() == [11, 4]
+    assert jo.label(mask, background=True)[0].tolist() == [0, 0, 1, 0]
+    assert jo.label(mask, background=None, by_value=True)[0].tolist() == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("count", [2, 7])
+@pytest.mark.parametrize("regions", [60, 3000])
+def test_threads_share_the_rows_of_small_regions(count, regions, rng, monkeypatch):
+    monkeypatch.setattr(pool, "GRAIN", 16)
+    labels, image = rng.integers(regions, size=(20, 30), dtype=np.int32), rng.random((20, 30))
+    with threads(count):
+        got = jo.region_stats(labels, image, properties=OF_SHAPE + OF_IMAGE)
+    assert_tables(got, reference.region_stats(labels, image, OF_SHAPE + OF_IMAGE))

@@ -10,7 +10,8 @@ import numpy as np
 
 from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import common_shape
-from jitops._core.kinds import Array, array_module
+from jitops._core.devices import CPU
+from jitops._core.kinds import Array, array_module, device_of
 from jitops.regions.runs import Runs, runs_of_index
 from jitops.regions.slots import exact_ids
 
@@ -59,7 +60,7 @@ def selecting(input: Any, labels: Any, index: Any, *, c_order: bool = False) -> 
             shape = common_shape(input=image.shape, labels=labels.shape)
             image, labels = xp.broadcast_to(image, shape), xp.broadcast_to(labels, shape)
         index = _as_single(index, labels)
-        if array_module(index) is not np:  # one on the host may go with images on a GPU
+        if device_of(index) != CPU:  # one on the host may go with images on a GPU
             Boundary([("input", image), ("index", index)])
         index = xp.asarray(boundary.take("index", index, Role.CONSTANT))
         image, labels = (x.astype(np.float32) if x.dtype == "f2" else x for x in (image, labels))
