@@ -35,7 +35,7 @@ def _chosen(q_values: Array, actions: Array, mode: str) -> Array:
 @op("value", "best")
 def _difference(value: Array, best: Array) -> Array:
     """As an op, so that it runs on the arrays' device and not on the current one."""
-    return value - best
+    return as_float(value) - as_float(best)
 
 
 class DiscreteActionValue:

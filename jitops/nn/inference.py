@@ -144,6 +144,6 @@ def early_exit(logits: Array, inputs: Array, threshold: float) -> tuple[Array, A
         raise ValueError(f"logits must have shape (n, classes), got shape {logits.shape}")
     if inputs.shape[:1] != logits.shape[:1]:
         raise ValueError(f"inputs must have {len(logits)} rows, got shape {inputs.shape}")
-    mask = entropy(detach(logits), normalize=True) < threshold
+    mask = entropy(detach(logits), normalize=True) < np.float64(threshold)
     leaving, staying = np.flatnonzero(mask), np.flatnonzero(~mask)
     return gather(logits, leaving, mode="clip"), gather(inputs, staying, mode="clip"), mask

@@ -86,3 +86,39 @@ def test_gradients_flow(rng):
         )
 
     jo.check_grads(f, (rng.normal(size=(4, 2)), rng.uniform(1, 2, (4, 1))))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_dividing_by_the_lowest_integer(device, dtype):
+    low = np.iinfo(dtype).min
+    ref, divisors = np.array([low, 100, low], dtype), np.array([low, low, 2], dtype)
+    result = device.call(tf.compat.v1.scatter_div, ref, [0, 1, 2], divisors)
+    assert result.tolist() == [1, 0, low // 2]
+    assert tf.compat.v1.scatter_div(np.array([low], dtype), 0, low) == 1
+
+
+@pytest.mark.parametrize(
+    ("ref", "updates", "error"),
+    [
+        ([10], [2.5], TypeError),
+        ([10], 2.5, ValueError),
+        ([10], 2**70, ValueError),
+        (np.uint8([10]), -2, ValueError),
+        (np.float32([10]), [1e-60], ValueError),
+        ([True], [True], TypeError),
+    ],
+)
+def test_a_divisor_that_the_variable_cannot_hold(ref, updates, error):
+    with pytest.raises(error, match="updates must|ref must"):
+        tf.compat.v1.scatter_div(np.array(ref), [0], updates)
+
+
+@pytest.mark.parametrize("shape", [5, [2.7]])
+def test_scatter_nd_needs_integer_lengths(shape):
+    with pytest.raises(TypeError, match="shape must"):
+        tf.scatter_nd([[0]], [1.0], shape)
+
+
+def test_sqrt_n_of_a_sum_beyond_float16():
+    result = tf.math.unsorted_segment_sqrt_n(np.full(4, 3e4, np.float16), [0] * 4, 1)
+    assert result.dtype == np.float16 and result == 6e4

@@ -130,3 +130,11 @@ def test_quadratic_action_value_refuses(change, message):
     good = {"mu": np.ones((3, 2)), "mat": np.ones((3, 2, 2)), "v": np.ones(3)}
     with pytest.raises(ValueError, match=message):
         nn.QuadraticActionValue(**{**good, **change})
+
+
+def test_the_advantage_of_unsigned_values_is_negative():
+    assert nn.DiscreteActionValue(np.uint8([[1, 3]])).compute_advantage([0]) == -2
+
+
+def test_just_above_1_every_row_leaves():
+    assert nn.early_exit(np.zeros((2, 7), np.float32), np.zeros(2), 1 + 1e-9)[2].all()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,9 @@ tensor_scatter_nd_max = _tensor_scatter("max")
 @op("updates", indices=Role.CONSTANT, narrow="updates")
 def scatter_nd(indices: Array, updates: Array, shape: Any, name: Any = None) -> Array:
     """Zeros of `shape`, with `updates` added at `indices`."""
-    zeros = empty(updates, tuple(as_int("shape", int(n), minimum=0) for n in shape), updates.dtype)
+    lengths = shape.tolist() if hasattr(shape, "tolist") else shape
+    if not isinstance(lengths, Sequence):
+        raise TypeError(f"shape must be a sequence of integers, got {shape!r}")
+    zeros = empty(updates, tuple(as_int("shape", n, minimum=0) for n in lengths), updates.dtype)
     zeros.fill(0)
     return _scattered(scatter.scatter_add, zeros, indices, updates)

@@ -12,7 +12,8 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_int, refuse_where, require_integers
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import as_float, cast
+from jitops._core.layout import cast, float_dtype
+from jitops.scatter.values import rounded
 
 __all__ = [
     "cumulative_logsumexp",
@@ -42,8 +43,10 @@ def _reduce(rule: str, data: Array, ids: Array, n: int, *, is_sorted: bool) -> A
     if rule in ("sum", "prod"):
         return cast(getattr(scatter, f"segment_{rule}")(data, ids, n, mode="drop"), data.dtype)
     if rule == "sqrt_n":
-        sums = scatter.segment_sum(as_float(data), ids, n, mode="drop")
-        return sums / cast(np.sqrt(_counts(data, ids, n)), sums.dtype)
+        dtype = float_dtype(data.dtype)
+        wide = cast(data, np.promote_types(dtype, np.float32))  # a sum may exceed float16
+        sums = scatter.segment_sum(wide, ids, n, mode="drop")
+        return rounded(sums / cast(np.sqrt(_counts(data, ids, n)), sums.dtype), dtype)
     if rule == "mean" and is_sorted and data.dtype.kind != "f":  # truncated towards zero
         sums = scatter.segment_sum(data, ids, n, mode="drop")
         return cast(

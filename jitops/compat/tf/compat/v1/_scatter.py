@@ -13,27 +13,35 @@ from jitops._core.checks import refuse_where, require_shape
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import cast
+from jitops.scatter.values import as_values
+
+
+def _magnitude(x: Array) -> Array:
+    """As uint64, since ``abs`` of a signed dtype's lowest value is that value."""
+    return np.where(x < 0, np.negative(cast(x, np.uint64)), cast(x, np.uint64))
 
 
 def _divide(ref: Array, indices: Array, updates: Array, *, inplace: bool) -> Array:
     """Division that refuses 0, and truncates integers towards zero."""
-    divisors = array_module(ref).asarray(updates)
+    if ref.dtype.kind == "b":
+        raise TypeError("ref must hold integers or floats to be divided, got dtype bool")
+    divisors = as_values("updates", updates, ref, indices.shape + ref.shape[1:], ref.dtype)
     refuse_where("updates", divisors, divisors == 0, "not be 0")
     if ref.dtype.kind == "f":
         return scatter.scatter_div(ref, indices, updates, inplace=inplace)
     # Truncating after each divisor equals truncating once after their product. A product too large
-    # for the dtype wraps, but then its float twin shows that the quotient is 0.
+    # for 64 bits wraps, but then its float twin is far above it, and the quotient is 0.
     xp = array_module(ref)
     rows = scatter.gather(ref, indices)
     distinct, slots = xp.unique(indices.ravel(), return_inverse=True)
     slots, shape = slots.reshape(indices.shape), distinct.shape + ref.shape[1:]
     exact, rough = (
         scatter.gather(scatter.scatter_mul(xp.ones(shape, dtype), slots, factor), slots)
-        for dtype, factor in ((np.uint64, cast(abs(divisors), np.uint64)), (np.float64, divisors))
+        for dtype, factor in ((np.uint64, _magnitude(divisors)), (np.float64, divisors))
     )
-    size = np.where(rows < 0, 0 - cast(rows, np.uint64), cast(rows, np.uint64))
-    quotient = cast(np.where(abs(rough) < 2.0**64, size // np.maximum(exact, 1), 0), ref.dtype)
-    signed = np.where((rows < 0) != (rough < 0), 0 - quotient, quotient)
+    size = np.where(abs(rough) - exact < 2.0**63, _magnitude(rows) // np.maximum(exact, 1), 0)
+    quotient = cast(size, ref.dtype)
+    signed = np.where((rows < 0) != (rough < 0), np.negative(quotient), quotient)
     return scatter.scatter_update(ref, indices, signed, inplace=inplace)
 
 
