@@ -12,9 +12,9 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_finite, as_int, as_positive, one_of, require_integers
 from jitops._core.devices import CPU
 from jitops._core.dispatch import op
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense, empty, float_dtype
-from jitops._core.loops import map_rule, sum_rule
 from jitops._core.randomness import generator
 from jitops._core.transfer import moved
 from jitops.optim import dual_rules as rules
@@ -178,7 +178,7 @@ def _vector(name: str, x: Array, length: int, low: float = -math.inf) -> Array:
 
 
 def _require(name: str, good: Array, x: Array, expected: str) -> None:
-    if not good.all():
+    if np.count_nonzero(good) < good.size:
         row = int(good.argmin())
         raise ValueError(f"{name} must be {expected}, got {float(x[row])} in row {row}")
 
@@ -202,6 +202,14 @@ def _table(rows: Rows, labels: Array, weights: Array, dual: Array, settings: _Se
         curvature = scale * norms
     _require("weights * |features|**2 / l2", np.isfinite(curvature), curvature, "finite")
     return dense(np.stack([y, scale, curvature, np.where(weights > 0, a, 0.0)], axis=1))
+
+
+@Each
+def _row_terms(i: int, terms: Array, z: Array, table: Array, weights: Array, loss: int) -> None:
+    """A row's parts of the objective and of the gap."""
+    value, gap = rules.loss_and_gap(loss, z[i], table[i, 0], table[i, 3])
+    weight = weights[i]
+    terms[0, i], terms[1, i] = (weight * value, weight * gap) if weight else (0.0, 0.0)
 
 
 _ARRAYS = ("features", "labels", "weights", "dual", "prior", "columns", "starts")
@@ -235,7 +243,7 @@ def _solve(
     center = 0.0 if prior is None else _vector("prior", prior, d)
     v = empty(features, (d,), np.float64, "coef")  # the coefficients before l1 shrinks them
     v[...] = center
-    cut, y = l1 / l2, dense(table[:, 0])
+    cut, terms = l1 / l2, xp.empty((2, n))
     active = moved(np.flatnonzero(weights > 0), CPU)
     if dual is not None:
         sweep(v, rows, cut, xp.asarray(active), table, REPLAY)
@@ -243,11 +251,10 @@ def _solve(
     for epochs in range(max_epochs + 1):
         if epochs:
             sweep(v, rows, cut, xp.asarray(rng.permutation(active)), table, loss)
-        z, coef = outputs(v, rows, cut), map_rule(rules.shrunk, (d,), np.float64, v, cut)
-        penalty = l2 / 2 * ((coef - center) ** 2).sum() + l1 * abs(coef).sum()
-        objective = sum_rule(rules.weighted_loss, (n,), np.float64, loss, z, y, weights) + penalty
-        gap = sum_rule(rules.weighted_gap, (n,), np.float64, loss, z, y, weights, table[:, 3])
-        objective, gap = xp.stack([objective, gap]).tolist()
+        _row_terms.run(n, 40, terms, outputs(v, rows, cut), table, weights, loss)
+        coef, sums = v - v.clip(-cut, cut), terms.sum(1)
+        sums[0] += (l2 / 2 * (coef - center) ** 2 + l1 * abs(coef)).sum()
+        objective, gap = sums.tolist()
         converged = math.isfinite(objective) and gap <= tol * abs(objective)
         if converged:
             break

@@ -72,38 +72,23 @@ def _x_log_x(x: float) -> float:
 
 
 @rule
-def weighted_loss(loss: int, z: float, y: float, weight: float) -> float:
+def loss_and_gap(loss: int, z: float, y: float, a: float) -> tuple[float, float]:
+    """An example's loss, and its part of the duality gap: ``L(z) + L*(-a) + a * z``, at least 0."""
     margin = y * z
-    if weight == 0:
-        return 0.0
-    if loss == SQUARED:
-        value = (z - y) * (z - y) / 2
-    elif loss == LOGISTIC:
-        value = max(0.0, -margin) + log1p(exp(-abs(margin)))
-    elif loss == POISSON:
-        value = exp(z) - margin
-    elif loss == HINGE or margin >= 1:
-        value = max(0.0, 1 - margin)
-    else:
-        value = 0.5 - margin if margin <= 0 else (1 - margin) * (1 - margin) / 2
-    return weight * value
-
-
-@rule
-def weighted_gap(loss: int, z: float, y: float, weight: float, a: float) -> float:
-    """An example's part of the duality gap: ``L(z) + L*(-a) + a * z``, which is never negative."""
-    if weight == 0:
-        return 0.0
-    if loss == SQUARED:  # the general form would cancel
-        return weight * (z - y + a) * (z - y + a) / 2
+    if loss == SQUARED:  # the general form of the gap would cancel
+        return (z - y) * (z - y) / 2, (z - y + a) * (z - y + a) / 2
     if loss == LOGISTIC:
+        value = max(0.0, -margin) + log1p(exp(-abs(margin)))
         conjugate = _x_log_x(y * a) + _x_log_x(1 - y * a)
     elif loss == POISSON:
-        conjugate = _x_log_x(y - a) - (y - a)
+        value, conjugate = exp(z) - margin, _x_log_x(y - a) - (y - a)
+    elif loss == HINGE:
+        value, conjugate = max(0.0, 1 - margin), -y * a
     else:
-        conjugate = (a * a / 2 if loss == SMOOTH_HINGE else 0.0) - y * a
-    gap = weighted_loss(loss, z, y, weight) + weight * (conjugate + a * z)
-    return 0.0 if gap < 0 else gap
+        slack = max(0.0, 1 - margin)
+        value, conjugate = slack - 0.5 if slack >= 1 else slack * slack / 2, a * a / 2 - y * a
+    gap = value + (conjugate + a * z)
+    return value, 0.0 if gap < 0 else gap
 
 
 @rule

@@ -169,10 +169,12 @@ class KeyValueMemory(Buffer):
 
     def _slots_to_replace(self, in_use: Array) -> Array:
         """Slots in the order they give way: blank, then oldest, and those `in_use` last."""
+        xp = array_module(in_use)
         noise = self._state["rng"].uniform(-self.age_noise, self.age_noise, self.size)
-        age = self._ages + array_module(in_use).asarray(noise)
-        age = np.where(self._labels == _BLANK, np.inf, age)
-        return np.argsort(-scatter_update(age, in_use, -np.inf, mode="drop"), kind="stable")
+        youth = xp.empty(self.size + 1)  # the last takes each `size` in `in_use`, which means none
+        youth[:-1] = np.where(self._labels == _BLANK, -np.inf, -(self._ages + xp.asarray(noise)))
+        youth[in_use] = np.inf
+        return np.argsort(youth[:-1], kind="stable")
 
     def update(self, queries: Array, labels: Array) -> None:
         """Remember a batch of at most `size` examples.
@@ -189,7 +191,7 @@ class KeyValueMemory(Buffer):
                 raise ValueError(f"queries must have at most size={self.size} rows, got {batch}")
             nearest = self._similarities(queries).argmax(axis=1)
             hit = self._labels[nearest] == labels
-            free = self._slots_to_replace(np.where(hit, nearest, -1))
+            free = self._slots_to_replace(np.where(hit, nearest, self.size))
             slots = np.where(hit, nearest, free[np.maximum((~hit).cumsum() - 1, 0)])
             groups = np.searchsorted(np.sort(slots), slots)
             sums = segment_sum(queries, groups, batch, mode="drop", deterministic=True)[groups]
