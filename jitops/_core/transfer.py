@@ -34,6 +34,14 @@ def duplicate(x: Array, dtype: Any = None) -> Array:
         return x.astype(dtype, order="C")
 
 
+def replacement(name: str, target: Array, values: Array) -> Array:
+    """The NumPy or CuPy `values` as an array like `target`; None if that can change in place."""
+    with Boundary([(name, target)]) as boundary:
+        if boundary.kind.mutable:
+            return None
+        return boundary.kind.wrap(moved(values, boundary.device), target).astype(target.dtype)
+
+
 def unshared_copy(value: Any) -> Any:
     """A copy, of the same kind, of an array that can change in place; anything else as it is."""
     kind = kind_of(value)

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary
 from jitops._core.devices import parse_device
-from jitops._core.kinds import NUMPY, Array, device_of, kind_of
-from jitops._core.transfer import moved
+from jitops._core.kinds import Array, kind_of
+from jitops._core.transfer import moved, replacement
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.checkpoint.read import read_file
@@ -133,11 +132,8 @@ class _Plan:
         self._require(saved, np.ndarray, where, "an array")
         raw = plain(where, target)
         values = protocol.checked_array(f"the entry for {where}", saved, raw.shape, raw.dtype)
-        kind = kind_of(target) or NUMPY
-        if not kind.mutable:
-            with Boundary([(where, target)]):
-                new = kind.wrap(moved(values, device_of(target)), target)
-            return new.astype(target.dtype)
+        if (new := replacement(where, target, values)) is not None:
+            return new
         protocol.require_writable(where, target)
         self.writes.append(partial(protocol.overwrite, where, target, values))
         return target

@@ -115,7 +115,7 @@ class Module:
 
     def _members(self) -> list[tuple[str, Any]]:
         attributes = vars(self)
-        members = [item for item in attributes.items() if registers(type(item[1]))]
+        members = [item for item in attributes.items() if registers(item[1].__class__)]
         return [*members, *self._buffers.items()] if "_buffers" in attributes else members
 
     def _walk(
