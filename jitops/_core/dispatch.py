@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy import ndarray
 
 from jitops._core import devices
 from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
@@ -42,81 +45,112 @@ def _is_several(value: Any, role: int) -> bool:
     )
 
 
-def _each(name: str, value: Any, role: int) -> Iterator[tuple[str, Any]]:
-    if _is_several(value, role):
-        yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
-    else:
-        yield name, value
+def _each(name: str, values: Any) -> list[tuple[str, Any]]:
+    return [(f"{name}[{i}]", item) for i, item in enumerate(values)]
 
 
 def _passes(value: Any, role: int) -> bool:
     """Whether `value` is a number, or a tuple of plain arrays, that its role lets through."""
-    if type(value) is tuple and role & (_TUPLE | _SEQUENCE):
-        return all(_passes(item, role & _NUMBER) or _is_plain(item) for item in value)
-    return bool(role & _NUMBER) and type(value) in (bool, int, float)
+    if type(value) is not tuple or not role & (_TUPLE | _SEQUENCE):
+        return bool(role & _NUMBER) and type(value) in (bool, int, float)
+    for item in value:
+        plain = type(item) is ndarray and item.dtype in PLAIN_DTYPES
+        if not (plain or _passes(item, role & _NUMBER)):
+            return False
+    return True
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) is np.ndarray and value.dtype in PLAIN_DTYPES
-
-
-class _Crossing:
+class _Crossing(NamedTuple):
     """Calls an op's body through a `Boundary`."""
 
-    def __init__(self, function: Any, roles: dict[str, Role], narrow: Any) -> None:
-        code = function.__code__
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        self.function = function
-        # (position, name, role) in the order of the signature; keyword-only ones are out of reach.
-        self.slots = sorted(
-            (names.index(name) + 1000 * (names.index(name) >= code.co_argcount), name, int(role))
-            for name, role in roles.items()
-        )
-        self.narrow = self.slots[0][1] if narrow is _FIRST else narrow
-        defaults = dict(
-            zip(names[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
-        )
-        defaults.update(function.__kwdefaults__ or {})
-        self.optional = frozenset(name for name, value in defaults.items() if value is None)
+    function: Any
+    roles: dict[str, int]  # in the order of the signature
+    nullable: frozenset[str]
+    narrow: Any
 
-    def __call__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], nullable: frozenset[str]
-    ) -> Any:
-        values = list(args)
-        given: list[tuple[Any, Any, str, int]] = []
-        for position, name, role in self.slots:
-            holder, key = (values, position) if position < len(values) else (kwargs, name)
-            if holder is values or name in kwargs:
-                given.append((holder, key, name, role))
-        arguments = [
-            pair for holder, key, name, role in given for pair in _each(name, holder[key], role)
-        ]
+    def call(self, values: dict[str, Any]) -> Any:
+        """`values` holds every argument by name."""
+        arguments = []
+        for name, role in self.roles.items():
+            value = values[name]
+            arguments += _each(name, value) if _is_several(value, role) else [(name, value)]
         for name, value in arguments:
-            if value is None and name not in nullable:
+            if value is None and name not in self.nullable:
                 raise TypeError(f"{name} must be an array, got None")
         with Boundary(arguments) as boundary:
             written = None
-            for holder, key, name, role in given:
-                value = holder[key]
-                if value is not None and (
-                    role & _OUT or (role & _INPLACE and kwargs.get("inplace"))
-                ):
+            for name, role in self.roles.items():
+                if (value := values[name]) is None:
+                    continue
+                if role & _OUT or (role & _INPLACE and values["inplace"]):
                     written = name
-                    holder[key] = boundary.take_written(name, value, role)
+                    values[name] = boundary.take_written(name, value, role)
                 elif _is_several(value, role):
-                    holder[key] = tuple(
-                        [boundary.take(*pair, role) for pair in _each(name, value, role)]
-                    )
+                    values[name] = tuple([boundary.take(*x, role) for x in _each(name, value)])
                     if f"{name}[0]" in boundary.halves:
                         boundary.halves[name] = boundary.halves[f"{name}[0]"]
                 else:
-                    holder[key] = boundary.take(name, value, role)
+                    values[name] = boundary.take(name, value, role)
             if written and boundary.differentiated:
                 raise TypeError(
                     f"{written} cannot be changed in place while {boundary.differentiated} is "
                     "being differentiated: drop inplace=True or out=, or use jitops.stop_gradient"
                 )
-            return boundary.give(self.function(*values, **kwargs), self.narrow)
+            return boundary.give(self.function(**values), self.narrow)
+
+
+# Plain NumPy arrays need no conversion either way. A wrapper with the op's own parameters finds
+# that out in half the time of one that takes ``*args`` and ``**kwargs``.
+_WRAPPER = """
+def public({parameters}):
+    if {all_plain}:
+        return _function({passed})
+    return _eagerly(_cross, {{{named}}})
+"""
+
+
+def _plain_test(name: str, role: int, nullable: bool) -> str:
+    array = f"{name}.dtype in _PLAIN" + f" and {name}.flags.carray" * (role >= _OUT)
+    other = f"{name} is None or " * nullable + f"_passes({name}, {role})"
+    return f"({array} if _type({name}) is _ndarray else {other})"
+
+
+@functools.cache
+def _compiled(source: str) -> CodeType:
+    return cast(CodeType, compile(source, "<jitops op>", "exec").co_consts[0])
+
+
+def _wrapper(crossing: _Crossing) -> Any:
+    function, code = crossing.function, crossing.function.__code__
+    count = code.co_argcount + code.co_kwonlyargcount
+    positional, keywords = (
+        code.co_varnames[: code.co_argcount],
+        code.co_varnames[code.co_argcount : count],
+    )
+    rest = [f"**{code.co_varnames[count]}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    source = _WRAPPER.format(
+        parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
+        all_plain=" and ".join(
+            _plain_test(name, role, name in crossing.nullable)
+            for name, role in crossing.roles.items()
+        ),
+        passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
+        named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
+    )
+    namespace = {
+        "__name__": __name__,
+        "_function": function,
+        "_cross": crossing.call,
+        "_eagerly": eagerly,
+        "_passes": _passes,
+        "_type": type,
+        "_ndarray": ndarray,
+        "_PLAIN": PLAIN_DTYPES,
+    }
+    named = _compiled(source).replace(co_name=code.co_name)
+    public = FunctionType(named, namespace, None, function.__defaults__)
+    public.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(public, function)
 
 
 def op(
@@ -131,31 +165,15 @@ def op(
     """
 
     def decorate(function: F) -> F:
-        crossing = _Crossing(function, {**dict.fromkeys(arrays, Role.ARRAY), **roles}, narrow)
-        may_be_none = crossing.optional | frozenset(nullable)
-        slots, ndarray = crossing.slots, np.ndarray
-
-        @functools.wraps(function)
-        def public(*args: Any, **kwargs: Any) -> Any:
-            # Plain NumPy arrays need no conversion either way.
-            count = len(args)
-            for position, name, role in slots:
-                if position < count:
-                    value = args[position]
-                elif name in kwargs:
-                    value = kwargs[name]
-                else:
-                    continue
-                if type(value) is ndarray:
-                    if value.dtype not in PLAIN_DTYPES or (role >= _OUT and not value.flags.carray):
-                        break
-                elif not (name in may_be_none if value is None else _passes(value, role)):
-                    break
-            else:
-                return function(*args, **kwargs)
-            return eagerly(crossing, args, kwargs, may_be_none)
-
-        return cast(F, public)
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
+        names = sorted([*arrays, *roles], key=list(parameters).index)
+        crossing = _Crossing(
+            function,
+            {name: int(roles.get(name, Role.ARRAY)) for name in names},
+            frozenset([*nullable, *(name for name in names if parameters[name].default is None)]),
+            names[0] if narrow is _FIRST else narrow,
+        )
+        return cast(F, _wrapper(crossing))
 
     return decorate
 
@@ -173,7 +191,7 @@ class Variants:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         for arg in args:
-            if type(arg) is np.ndarray or (kind := kind_of(arg)) is NUMPY:
+            if type(arg) is ndarray or (kind := kind_of(arg)) is NUMPY:
                 break
             if kind is not None:
                 with arg.device:

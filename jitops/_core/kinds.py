@@ -6,16 +6,22 @@ No library is imported here: an array of its kind proves that it is already load
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray  # a global is found in half the time of NumPy's attribute
 
 from jitops._core import devices
 from jitops._core.devices import CPU
 
 Array: TypeAlias = Any
 """A NumPy, CuPy, torch or JAX array, or a Variable. They share no static type."""
+
+NOT_ARRAYS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
+READY_ON_HOST = NOT_ARRAYS | {ndarray}
+"""The types that a CPU variant takes as they are."""
 
 
 class Traced:
@@ -101,6 +107,11 @@ class _StreamHandle:
         return 0, self.pointer
 
 
+@functools.cache
+def _torch_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _Torch(Kind):
     foreign = True
 
@@ -112,7 +123,7 @@ class _Torch(Kind):
         raise TypeError(f"must be on the CPU or a CUDA device, got a tensor on {x.device}")
 
     def dtype_name(self, x: Array) -> str:
-        return str(x.dtype).removeprefix("torch.")
+        return _torch_name(x.dtype)
 
     def astype(self, x: Array, name: str, like: Array = None) -> Array:
         return x.to(getattr(sys.modules["torch"], name))
@@ -128,8 +139,8 @@ class _Torch(Kind):
 
     def wrap(self, raw: Array, like: Array) -> Array:
         torch = sys.modules["torch"]
-        on_host = isinstance(raw, np.ndarray)
-        if min(raw.strides, default=0) < 0 or (on_host and not raw.flags.writeable):
+        on_host = isinstance(raw, ndarray)
+        if min(raw.strides or (0,)) < 0 or (on_host and not raw.flags.writeable):
             raw = raw.copy()  # torch has neither
         return torch.from_numpy(raw) if on_host else torch.from_dlpack(raw)
 
@@ -238,7 +249,7 @@ def device_of(x: object) -> int:
 
 def array_module(x: object) -> Any:
     """``numpy`` or ``cupy``, whichever makes arrays on the device of `x`."""
-    return np if type(x) is np.ndarray or device_of(x) == CPU else devices.cupy()
+    return np if type(x) is ndarray or device_of(x) == CPU else devices.cupy()
 
 
 def detach(x: Array) -> Array:

@@ -6,10 +6,12 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from jitops._core.devices import device_name, total_memory
 from jitops._core.kinds import Array, array_module, device_of
 
+SURE_TO_FIT = 1 << 25  # elements of an array too small to compare with the memory
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -31,7 +33,7 @@ def dense(x: Array, dtype: Any = None) -> Array:
     Numba would compile a read-only array separately, so the result always claims to be writable.
     Never write to it or return it.
     """
-    if type(x) is not np.ndarray:
+    if type(x) is not ndarray:
         return x.astype(x.dtype if dtype is None else dtype, order="C", copy=False)
     flags = x.flags
     if dtype is None or x.dtype == dtype:
@@ -73,8 +75,9 @@ def require_memory(what: str, shape: tuple[int, ...], dtype: Any, like: Array) -
 
     Linux would grant it, and kill the process once it is filled.
     """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size > 1 << 28 and size > total_memory(device := device_of(like)):
+    if (count := math.prod(shape)) <= SURE_TO_FIT:
+        return
+    if (size := count * np.dtype(dtype).itemsize) > total_memory(device := device_of(like)):
         raise TooLargeError(
             f"{what} of shape {shape} would take {size / 2**30:,.1f} GiB, but "
             f"{device_name(device)} has {total_memory(device) / 2**30:,.1f} GiB"
@@ -85,6 +88,13 @@ def empty(like: Array, shape: tuple[int, ...], dtype: Any, what: str = "the resu
     """An uninitialised array on the device of `like`, for a result whose size the caller chose."""
     require_memory(what, shape, dtype, like)
     return array_module(like).empty(shape, dtype)
+
+
+def filled(like: Array, shape: tuple[int, ...], value: Any, dtype: Any) -> Array:
+    """A small array of `value` on the device of `like`, in a quarter of the time of ``full``."""
+    array = array_module(like).empty(shape, dtype)
+    array.fill(value)
+    return array
 
 
 def best_first(x: Array) -> Array:

@@ -167,8 +167,7 @@ def run_ranges(kernel: Callable[..., Any], n: int, work: int, *args: Any) -> lis
     `work` estimates the whole job in simple element operations. The ranges depend on the thread
     count; use `run_parts` where the result must not.
     """
-    threads = threads_for(work)
-    if threads == 1 or n < 2:
+    if work < 2 * GRAIN or n < 2 or (threads := threads_for(work)) == 1:
         return [kernel(0, n, *args)]
     parts = min(n, threads * _PARTS_PER_THREAD, work // GRAIN)
     return run_parts(lambda p: kernel(n * p // parts, n * (p + 1) // parts, *args), parts)

@@ -6,37 +6,43 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-
-def map_named(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
-    """Rebuild `tree` from ``function(path, leaf)``; a path reads like ``name['w'][0]``."""
-    if isinstance(tree, dict):
-        mapped = copy.copy(tree)
-        for key, item in tree.items():
-            mapped[key] = map_named(function, item, f"{name}[{key!r}]")
-        return mapped
-    if isinstance(tree, list | tuple):
-        items = [map_named(function, item, f"{name}[{i}]") for i, item in enumerate(tree)]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    return function(name, tree)
+_BRANCHES = (dict, list, tuple)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return map_named(lambda _, leaf: function(leaf), tree, "")
-
-
-def named_leaves(tree: Any, name: str) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-
-    def note(path: str, leaf: Any) -> Any:
-        found.append((path, leaf))
-        return leaf
-
-    map_named(note, tree, name)
-    return found
+    if not isinstance(tree, _BRANCHES):
+        return function(tree)
+    if isinstance(tree, dict):
+        mapped = copy.copy(tree)
+        for key, item in tree.items():
+            mapped[key] = map_leaves(function, item)
+        return mapped
+    items = [map_leaves(function, item) for item in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
 def leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(tree, "")]
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(item)
+    return found
+
+
+def named_leaves(tree: Any, name: str) -> list[tuple[str, Any]]:
+    """Each leaf after its path, which reads like ``name['w'][0]``."""
+    if not isinstance(tree, _BRANCHES):
+        return [(name, tree)]
+    found = []
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        found += named_leaves(item, f"{name}[{key!r}]")
+    return found
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
+    """Rebuild `tree` from ``function(path, leaf)``."""
+    return unflatten(tree, [function(*pair) for pair in named_leaves(tree, name)])
 
 
 def unflatten(like: Any, values: Iterable[Any]) -> Any:

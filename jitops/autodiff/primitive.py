@@ -15,12 +15,11 @@ import numpy as np
 from jitops._core.boundary import Boundary, Role
 from jitops._core.compile import built_once
 from jitops._core.dispatch import Variants, eagerly
-from jitops._core.kinds import Traced, is_cupy
+from jitops._core.kinds import NOT_ARRAYS, READY_ON_HOST, Traced, is_cupy
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_ARRAYS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
 
 
 def _user_site() -> tuple[CodeType, int] | None:
@@ -66,7 +65,7 @@ class Primitive(Variants):
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         for arg in args:
-            if type(arg) is not np.ndarray and type(arg) not in _NOT_ARRAYS:
+            if type(arg) not in READY_ON_HOST:
                 return self._record(args, options)
         return self.cpu(*args, **options)
 
@@ -85,7 +84,7 @@ class Primitive(Variants):
                 array, parent = arg, None
             if type(array) is np.ndarray:
                 on_host = True
-            elif type(array) not in _NOT_ARRAYS:
+            elif type(array) not in NOT_ARRAYS:
                 if is_cupy(array) and (on_gpu is None or array.device == on_gpu):
                     on_gpu = array.device
                 else:
@@ -141,7 +140,7 @@ class Primitive(Variants):
                     raise TypeError(
                         f"{name} must hold a NumPy or CuPy array, got {type(arg.array).__name__}"
                     )
-                passive = type(arg) in _NOT_ARRAYS
+                passive = type(arg) in NOT_ARRAYS
                 arrays.append(arg if passive else boundary.take(name, arg, Role.KEEP_HALF))
             return boundary.give(self(*arrays, **options), named[0][0])
 

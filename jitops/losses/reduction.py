@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from jitops.autodiff.shapes import unbroadcast
 from jitops.losses.rules import masked
 
 _COST = 4
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Loss(NamedTuple):
@@ -61,53 +61,68 @@ def _partial(loss: Loss, position: int) -> Callable[..., Any]:
     return of_weight if position == 2 else of_input
 
 
+class _Call(NamedTuple):
+    loss: Loss
+    weighted: Callable[..., Any]
+    one: Any
+    parameters: tuple[Any, ...]
+    divisor: int  # of the sum; 0 to keep each element
+    dtype: np.dtype[Any]  # of the result
+
+
 @primitive
-def _fused(
-    predictions: Array, targets: Array, weights: Array, *, loss: Loss, parameters: Any, summed: bool
-) -> Array:
-    one, *rest = parameters
-    run = sum_rule if summed else map_rule
-    operands = one, predictions, targets, weights, tuple(rest)
-    return run(_weighted(loss.value), predictions.shape, one.dtype, *operands, cost=_COST)
+def _fused(predictions: Array, targets: Array, weights: Array, *, call: _Call) -> Array:
+    _, weighted, one, parameters, divisor, dtype = call
+    args = weighted, predictions.shape, one.dtype, one, predictions, targets, weights, parameters
+    if divisor:
+        return sum_rule(*args, cost=_COST, divisor=divisor, result=dtype)
+    return map_rule(*args, cost=_COST)
 
 
 @_fused.defvjp_joint
-def _fused_rule(
-    needed: tuple[bool, ...],
-    g: Array,
-    out: Array,
-    *args: Array,
-    loss: Loss,
-    parameters: Any,
-    summed: bool,
-) -> list[Array]:
-    one, *rest = parameters
+def _fused_rule(needed: Any, g: Array, out: Array, *args: Array, call: _Call) -> list[Array]:
+    loss, _, one, parameters, divisor, _ = call
     shape = args[0].shape
+    if divisor:
+        g = as_array(cast(g, _FLOAT64) / divisor)
 
     def gradient(position: int) -> Array:
+        slope = _partial(loss, position)
         if not is_recorded(g, *args):
-            return map_rule(
-                _partial(loss, position), shape, one.dtype, one, g, *args, tuple(rest), cost=_COST
-            )
+            return map_rule(slope, shape, one.dtype, one, g, *args, parameters, cost=_COST)
         if position == 2:
-            return g * _fused(*args[:2], one, loss=loss, parameters=parameters, summed=False)
+            return g * _fused(*args[:2], one, call=call._replace(divisor=0, dtype=one.dtype))
         arrays = [cast(x, one.dtype) for x in (g, *args)]
-        return np.broadcast_to(_partial(loss, position)(1.0, *arrays, tuple(rest)), shape)
+        return np.broadcast_to(slope(1.0, *arrays, parameters), shape)
 
     return [unbroadcast(gradient(i), args[i]) if need else None for i, need in enumerate(needed)]
 
 
-@functools.lru_cache(maxsize=64)
-def _numbers(dtype: np.dtype[Any], *parameters: float) -> tuple[Any, ...]:
-    return tuple(map(dtype.type, (1, *parameters)))
+@rule
+def _quotient(total: Any, weight: Any, repeats: Any) -> Any:
+    return total / (weight * repeats) if weight != 0 else 0.0
 
 
-def _divide(total: Array, weights: Array, size: int) -> Array:
-    """`total` over the sum of the weights, broadcast to `size` elements; 0 if that is 0."""
-    if weights is None or not size:
-        return (total[()] if type(total) is np.ndarray else total) / (size or 1)
-    weight = weights.sum(dtype=np.float64) * (size / weights.size)
-    return np.where(weight == 0, 0.0, total / np.where(weight == 0, 1.0, weight))
+@primitive
+def _weighted_mean(total: Array, weight: Array, *, repeats: float, dtype: Any) -> Array:
+    """`total` over the sum of the weights, each of which counts `repeats` times; 0 if that is 0."""
+    return map_rule(_quotient, (), dtype, total, weight, repeats)
+
+
+@_weighted_mean.defvjp_joint
+def _weighted_mean_rule(
+    needed: Any, g: Array, out: Array, total: Array, weight: Array, *, repeats: float, dtype: Any
+) -> tuple[Array, Array]:
+    by_total = _weighted_mean(cast(g, _FLOAT64), weight, repeats=repeats, dtype=_FLOAT64)
+    if not needed[1]:
+        return by_total, None
+    return by_total, -by_total * _weighted_mean(total, weight, repeats=1.0, dtype=_FLOAT64)
+
+
+@functools.lru_cache(maxsize=256)
+def _call(loss: Loss, dtype: Any, divisor: int, result: Any, parameters: Any) -> _Call:
+    numbers = tuple(map(dtype.type, parameters))
+    return _Call(loss, _weighted(loss.value), dtype.type(1), numbers, divisor, result)
 
 
 def evaluate(
@@ -120,19 +135,20 @@ def evaluate(
 ) -> Array:
     """Check the arguments that all losses share, and run `loss` in one pass."""
     one_of("reduction", reduction, ("mean", "sum", "none"))
-    shape = predictions.shape
+    shape, size, dtype = predictions.shape, predictions.size or 1, predictions.dtype
     require_broadcast("targets", targets.shape, shape)
     if weights is not None:
         require_broadcast("weights", weights.shape, shape)
-    dtype = predictions.dtype if predictions.dtype.kind == "f" else float_dtype(targets.dtype)
-    numbers = _numbers(dtype, *parameters)
-    scale = numbers[0] if weights is None else weights
-    result = _fused(
-        predictions, targets, scale, loss=loss, parameters=numbers, summed=reduction != "none"
-    )
-    if reduction == "mean":
-        result = _divide(result, weights, math.prod(shape))
-    return np.array(result, dtype) if type(result) is np.float64 else cast(result, dtype)
+    if dtype.kind != "f":
+        dtype = float_dtype(targets.dtype)
+    if reduction == "mean" and weights is not None:
+        call = _call(loss, dtype, 1, _FLOAT64, parameters)
+        total = _fused(predictions, targets, weights, call=call)
+        weight = as_array(weights.sum(dtype=_FLOAT64))
+        return _weighted_mean(total, weight, repeats=size / (weights.size or 1), dtype=dtype)
+    divisor = size if reduction == "mean" else int(reduction == "sum")
+    call = _call(loss, dtype, divisor, dtype, parameters)
+    return _fused(predictions, targets, call.one if weights is None else weights, call=call)
 
 
 @rule

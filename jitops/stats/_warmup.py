@@ -33,6 +33,6 @@ def warm_up(put: Callable[[Array], Array], dtype: Any) -> None:
         both_ways(partial(stats.batch_norm, channel_axis=axis), x, channels, channels)
         stats.batch_norm(x, mean=channels, var=channels, channel_axis=axis)
     both_ways(stats.layer_norm, x, channels, channels)
-    images = put(np.ones((33, 32, 16), dtype))  # and just large enough to be mapped in pieces
+    images = put(np.ones((513, 32, 16), dtype))  # and large enough to be mapped in pieces
     both_ways(partial(stats.batch_norm, channel_axis=-1), images, channels, channels)
     stats.RunningMoments().update(x)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
+from jitops._core.broadcast import Shape
 from jitops._core.kinds import Array, detach
 
-Shape: TypeAlias = tuple[int, ...]
 SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
 
 

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.compile import FUSE, rule
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops.stats.arrange import SHORT, Shape, reduction
+from jitops._core.layout import dense
+from jitops.stats.arrange import SHORT, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
 
@@ -123,6 +125,7 @@ def short_tail(shape: Shape, axes: Shape) -> Shape:
 
 def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple[Array, ...]:
     """The mean and the variance over `axes`, which are kept with length 1."""
+    x = dense(x)  # it is passed twice
     if x.itemsize == 8 and x.dtype.kind != "f":
         return fold_over(_AROUND_FIRST_INTEGER, axes, dtype, x, x, correction)
     if x.size <= ONE_PASS[8]:

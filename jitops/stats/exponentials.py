@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axes, as_bool
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
@@ -19,7 +20,7 @@ from jitops._core.loops import map_rule
 from jitops._core.scalar import log
 from jitops.autodiff.primitive import primitive
 from jitops.stats import softmax_rows as rows
-from jitops.stats.arrange import Shape, in_memory_order, reduction
+from jitops.stats.arrange import in_memory_order, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
 from jitops.stats.teams import rows_suffice

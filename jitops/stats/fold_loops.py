@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.compile import kernel, rule
+from jitops._core.broadcast import offset
+from jitops._core.compile import kernel
 from jitops._core.cuda import cuda_kernel
 from jitops.stats.memory import STACK_ITEMS, stack_like
 from jitops.stats.teams import BATCH, STRETCH, join_team, team_reducer
@@ -44,17 +45,6 @@ class Moves(NamedTuple):
 
     kept: bool
     reduced: bool
-
-
-@rule
-def _offset(position: Any, sizes: Any, steps: Any, operand: int) -> int:
-    """Where an operand keeps the element at a flat `position` among the axes of `sizes`."""
-    axis, offset = len(sizes) - 1, 0
-    while position >= sizes[axis]:  # most positions need no division
-        outer = np.int64(np.uint64(position) // np.uint64(sizes[axis]))
-        offset += (position - outer * sizes[axis]) * steps[operand * len(sizes) + axis]
-        position, axis = outer, axis - 1
-    return offset + position * steps[operand * len(sizes) + axis]
 
 
 # A line with $k is repeated for each array operand, with $w for each total, with $r each result.
@@ -226,7 +216,7 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         "BATCH": BATCH,
         "STRETCH": STRETCH,
         "TILE": TILE,
-        "offset": _offset,
+        "offset": offset,
         "join_team": join_team,
         "stack_like": stack_like,
         **{kind.__name__: kind for kind in (np.int64, np.uint64, np.float64)},

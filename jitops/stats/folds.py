@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.broadcast import Shape, element_steps, flatten, merge_axes
 from jitops._core.cuda import BLOCK, WARP, blocks_for
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense, unexpanded
+from jitops._core.layout import dense
 from jitops._core.threads import run_ranges
-from jitops.stats.arrange import Shape, reduction
+from jitops.stats.arrange import reduction
 from jitops.stats.fold_loops import COLUMNS, ROWS, TEAMS, TILE, Fold, Moves, loop_for
 from jitops.stats.teams import ITEMS, lanes_for, launch_teams
 
@@ -38,34 +39,16 @@ class _Plan(NamedTuple):
     whole: tuple[Any, ...]  # its first arguments for doing all the work in one call
 
 
-def _table(axes: list[tuple[int, Shape]], operands: int) -> tuple[Shape, Shape]:
-    """The sizes of `axes`, and each operand's steps along them, merging the axes that allow it."""
-    merged: list[tuple[int, Shape]] = []
-    for size, steps in axes:
-        if merged and merged[-1][1] == tuple(size * step for step in steps):
-            size *= merged.pop()[0]
-        merged.append((size, steps))
-    # Nearly every call fits two axes, so padding to two lets them share a compiled loop.
-    merged = [(1, (0,) * operands)] * (2 - len(merged)) + merged
-    return (
-        tuple(size for size, _ in merged),
-        tuple(steps[k] for k in range(operands) for _, steps in merged),
-    )
-
-
 @functools.lru_cache(maxsize=1024)
 def _plan(fold: Fold, axes: Shape, shapes: tuple[Shape | None, ...]) -> _Plan:
     shape = shapes[0] or ()
-
-    def step(k: int, axis: int) -> int:
-        own = shapes[k]
-        still = own is None or own[axis] == 1 or (k == fold.pinned and axis in axes)
-        return 0 if still or own is None else math.prod(own[axis + 1 :])
-
+    steps = [element_steps(own, len(shape)) for own in shapes]
+    if fold.pinned is not None:
+        steps[fold.pinned] = tuple(n * (a not in axes) for a, n in enumerate(steps[fold.pinned]))
     real = [axis for axis, size in enumerate(shape) if size != 1]
-    described = {a: (shape[a], tuple(step(k, a) for k in range(len(shapes)))) for a in real}
-    kept, kept_steps = _table([described[a] for a in real if a not in axes], len(shapes))
-    reduced, reduced_steps = _table([described[a] for a in real if a in axes], len(shapes))
+    # Nearly every call fits two axes, so padding to two lets them share a compiled loop.
+    kept, kept_steps = merge_axes(shape, [a for a in real if a not in axes], steps, 2)
+    reduced, reduced_steps = merge_axes(shape, axes, steps, 2)
     beside = kept[-1] if real and real[-1] not in axes else 1
     pattern = tuple(
         None
@@ -94,6 +77,9 @@ def _split(plan: _Plan, parts: int) -> tuple[int, int, int, int]:
 
 @Variants
 def _run(x: Array, plan: _Plan, arrays: list[Array]) -> None:
+    if x.size <= PART:
+        plan.loop(*plan.whole, *arrays)
+        return
     loop, tasks = plan.loop, plan.whole[1]
     shortest = max(PART_ROWS, PART // min(plan.beside, TILE))
     split = _split(plan, min(plan.length // shortest, -(-_ENOUGH_TASKS // tasks)))
@@ -125,27 +111,14 @@ def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tu
 
     `others` are numbers, or arrays with as many dimensions as `x` that broadcast to it.
     """
-    xp, shape = array_module(x), x.shape
+    xp = array_module(x)
     if not x.size:
-        return tuple(xp.full(reduction(shape, axes).kept, value, dtype) for value in fold.empty)
-    flat = dense(x).ravel()
-    operands, shapes = [flat], [shape]
-    for other in others:
-        own = None
-        if other is x:
-            other, own = flat, shape
-        elif isinstance(other, xp.ndarray):
-            other = unexpanded(other)
-            other, own = dense(other).ravel(), other.shape
-        operands.append(other)
-        shapes.append(own)
-    plan = _plan(fold, axes, tuple(shapes))
+        return tuple(xp.full(reduction(x.shape, axes).kept, value, dtype) for value in fold.empty)
+    _, operands, shapes = flatten((dense(x), *others))
+    plan = _plan(fold, axes, shapes)
     results, outs = [], []
     for _ in fold.empty:
         results.append(out := xp.empty(plan.kept, dtype))
         outs.append(out.ravel())
-    if xp is np and x.size <= PART:
-        plan.loop(*plan.whole, *outs, *operands)
-    else:
-        _run(x, plan, outs + operands)
+    _run(x, plan, outs + operands)
     return tuple(results)

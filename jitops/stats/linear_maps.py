@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.compile import FUSE, kernel, rule
 from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops._core.threads import run_ranges
-from jitops.stats.arrange import SHORT, Shape
+from jitops.stats.arrange import SHORT
 from jitops.stats.memory import drain, lookahead
 from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map
 
-SMALL = 1 << 14  # up to this many elements, the table costs more than it saves
+SMALL = 1 << 18  # up to this many elements, the table costs more than it saves
 WIDTH = 512  # of a piece whose coefficients vary
 HELD_WIDTH = 4096  # of one whose coefficients do not
 
@@ -97,7 +98,7 @@ def _kernels(inputs: int, varying: bool) -> tuple[Any, Any]:
 
 @Variants
 def _run(out: Array, kernels: Any, tasks: int, *args: Any) -> None:
-    run_ranges(kernels[0], tasks, out.size, lookahead(out, WIDTH), *args, out)
+    run_ranges(kernels[0], tasks, out.size, lookahead(out.nbytes, WIDTH), *args, out)
 
 
 @_run.defcuda

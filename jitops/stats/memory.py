@@ -20,9 +20,9 @@ _LATENCY = 256  # elements that pass while one is fetched
 _PIECE = 16  # bytes in one streaming store: the alignment that NumPy's arrays have
 
 
-def lookahead(out: Any, row: int) -> int:
+def lookahead(nbytes: int, row: int) -> int:
     """How far to prefetch when each `row` elements are read and then written; 0 not to stream."""
-    return row + _LATENCY if out.nbytes >= STREAM_BYTES else 0
+    return row + _LATENCY if nbytes >= STREAM_BYTES else 0
 
 
 @intrinsic

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.compile import rule
 from jitops._core.cuda import WARP
 from jitops._core.dispatch import Variants
@@ -21,7 +22,7 @@ from jitops._core.layout import dense
 from jitops._core.loops import map_rule
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
-from jitops.stats.arrange import SHORT, Shape, reduction
+from jitops.stats.arrange import SHORT, reduction
 from jitops.stats.deviations import ONE_PASS, SHIFTED_SUMS, plain_moments, short_tail, spread
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
@@ -52,6 +53,7 @@ class _Rows(NamedTuple):
     geometry: Shape  # slabs, rows, segments, run, period
     style: tuple[float, ...]  # eps, divisor, centred, passes
     stats: Shape
+    ahead: int  # see `teams`
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,16 +82,13 @@ def _as_rows(shape: Shape, axes: Shape, parameters: Shape, style: Style, size: i
         (slabs, outer * period, segments, run, period),
         (style.eps, style.divisor, float(style.centred), 1.0 + again),
         (3, *reduction(shape, axes).kept),
+        lookahead(math.prod(shape) * size, segments * run),
     )
 
 
 def _fused(x: Array, weight: Array, axes: Shape, style: Style) -> _Rows | None:
     call = _as_rows(x.shape, axes, weight.shape, style, x.itemsize)
     return call if call and rows_suffice(x, call.rows) else None
-
-
-def _ahead(x: Array, call: _Rows) -> int:
-    return lookahead(x, call.geometry[2] * call.geometry[3])
 
 
 def _launch(loop: Any, call: _Rows, *arrays: Array) -> None:
@@ -102,7 +101,7 @@ def _launch(loop: Any, call: _Rows, *arrays: Array) -> None:
 @Variants
 def _forward_rows(x: Array, call: _Rows, *arrays: Array) -> None:
     loop = norm_rows.FORWARD[call.is_dense][0]
-    run_ranges(loop, call.rows, 2 * x.size, _ahead(x, call), call.geometry, call.style, x, *arrays)
+    run_ranges(loop, call.rows, 2 * x.size, call.ahead, call.geometry, call.style, x, *arrays)
 
 
 @_forward_rows.defcuda
@@ -145,11 +144,7 @@ def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> 
         if call.repeats > 1:
             weight, bias = weight.repeat(call.repeats), bias.repeat(call.repeats)
         arrays = dense(weight).ravel(), dense(bias).ravel(), y.ravel(), stats.ravel()
-        if xp is np and x.size <= TINY:  # where choosing threads would take longer than the work
-            loop = norm_rows.FORWARD[call.is_dense][0]
-            loop(0, call.rows, 0, call.geometry, call.style, x.ravel(), *arrays)
-        else:
-            _forward_rows(x.ravel(), call, *arrays)
+        _forward_rows(x.ravel(), call, *arrays)
         return y, stats
     stats = _statistics(x, axes, style)
     high, low, scale = _for_map(x, axes, *stats)
@@ -178,7 +173,7 @@ def _add_shares(sums: Array, weight: Array, repeats: int) -> tuple[Array, Array]
 def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
     """Fill the last of `arrays`, (g, repeated weight, stats, dx); return the other gradients."""
     _, rows, segments, _, period = call.geometry
-    args = (_ahead(x, call), call.geometry, call.style, *(a.ravel() for a in (x, *arrays)))
+    args = (call.ahead, call.geometry, call.style, *(a.ravel() for a in (x, *arrays)))
     if call.is_dense:
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
         chunk = period * min(CHUNK, max(SHORT, rows // (period * 32)))

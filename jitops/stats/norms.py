@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module, detach, is_recorded
-from jitops._core.layout import as_float, cast
+from jitops._core.layout import as_float, cast, filled
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats import norm_passes
 from jitops.stats.affine import rescale
-from jitops.stats.arrange import Shape, in_memory_order, reduction
+from jitops.stats.arrange import in_memory_order, reduction
 from jitops.stats.norm_passes import Style
 from jitops.stats.variance import Axes, kept_moments
 
@@ -25,8 +26,7 @@ _UNIT_LENGTH = Style(eps=0.0, divisor=1.0, centred=False)
 def _or_neutral(x: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
     """The parameters, with ones for a missing weight and zeros for a missing bias."""
     if weight is None:
-        weight = array_module(x).empty((1,) * x.ndim if bias is None else bias.shape, x.dtype)
-        weight.fill(1)
+        weight = filled(x, (1,) * x.ndim if bias is None else bias.shape, 1, x.dtype)
     return weight, array_module(x).zeros(weight.shape, x.dtype) if bias is None else bias
 
 
@@ -103,16 +103,28 @@ def _aligned(name: str, given: Shape, shape: Shape, axes: Shape) -> Shape:
     return aligned
 
 
-def _parameter(name: str, value: Array, x: Array, axes: Shape) -> Array:
+def _parameter(name: str, value: Array, x: Array, axes: Shape, shape: Shape = ()) -> Array:
     """`value`, which has an element for each position along `axes` of `x`, ready to broadcast."""
     if value is None:
         return None
-    return cast(value, x.dtype).reshape(_aligned(name, value.shape, x.shape, axes))
+    aligned = _aligned(name, value.shape, x.shape, axes)
+    return cast(value, x.dtype).reshape(shape or aligned)
 
 
 @functools.lru_cache(maxsize=256)
 def _other_axes(ndim: int, axes: Shape) -> Shape:
     return tuple(axis for axis in range(ndim) if axis not in axes)
+
+
+@functools.lru_cache(maxsize=256)
+def _grouped(shape: Shape, channel: int, groups: int) -> tuple[Shape, Shape, Shape]:
+    """With the channel axis split in two: the shapes of `x` and a parameter; a group's axes."""
+    pair, after = (groups, shape[channel] // groups), shape[channel + 1 :]
+    return (
+        shape[:channel] + pair + after,
+        (1,) * channel + pair + (1,) * len(after),
+        _other_axes(len(shape) + 1, (0, channel)),
+    )
 
 
 def _channel_of_samples(x: Array, channel_axis: int) -> int:
@@ -291,17 +303,10 @@ def group_norm(
     shape, groups = x.shape, as_int("groups", groups, minimum=1)
     if shape[channel] % groups:
         raise ValueError(f"groups must divide the {shape[channel]} channels, got {groups}")
-    pair = groups, shape[channel] // groups
-
-    def grouped(array: Array) -> Array:
-        if array is None:
-            return None
-        return array.reshape(array.shape[:channel] + pair + array.shape[channel + 1 :])
-
-    weight = grouped(_parameter("weight", weight, x, (channel,)))
-    bias = grouped(_parameter("bias", bias, x, (channel,)))
-    axes = _other_axes(x.ndim + 1, (0, channel))
-    return _norm(grouped(x), weight, bias, axes, eps, True).reshape(shape)
+    grouped, aligned, axes = _grouped(shape, channel, groups)
+    weight = _parameter("weight", weight, x, (channel,), aligned)
+    bias = _parameter("bias", bias, x, (channel,), aligned)
+    return _norm(x.reshape(grouped), weight, bias, axes, eps, True).reshape(shape)
 
 
 @op("x", "weight", "bias")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axis, as_bool
 from jitops._core.compile import kernel, rule
 from jitops._core.cuda import BLOCK, FULL_MASK, WARP, blocks_for, cuda, cuda_kernel
@@ -22,7 +23,7 @@ from jitops._core.layout import as_float, dense
 from jitops._core.scalar import log
 from jitops._core.threads import run_ranges
 from jitops.autodiff.primitive import primitive
-from jitops.stats.arrange import Shape, in_memory_order
+from jitops.stats.arrange import in_memory_order
 from jitops.stats.teams import join_team, lanes_for, launch_teams
 from jitops.stats.vectors import decay
 

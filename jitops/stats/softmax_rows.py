@@ -196,7 +196,7 @@ def _kernels(body: Callable[..., None]) -> tuple[Any, Any]:
 def each_row(x: Array, extra: Array, out: Array, n: int, body: Callable[..., None]) -> None:
     """Run a row's algorithm on each `n` elements of `x`."""
     loop = _with_scratch if body is softmax_row and n <= KEPT else _kernels(body)[0]
-    run_ranges(loop, x.size // n, 3 * x.size, lookahead(x, n), n, x, extra, out)
+    run_ranges(loop, x.size // n, 3 * x.size, lookahead(x.nbytes, n), n, x, extra, out)
 
 
 @each_row.defcuda

@@ -19,6 +19,7 @@ from jitops._core.devices import multiprocessors
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import lowest_bit
+from jitops._core.threads import GRAIN
 from jitops._core.warp import thread_index
 from jitops.stats.memory import STREAMED, address, prefetch, stack_like, stream
 from jitops.stats.vectors import larger, plus
@@ -43,7 +44,7 @@ def lanes_for(n: int) -> int:
 
 @Variants
 def _rows_to_fill_device(x: Array) -> int:
-    return 16  # not the thread count, on which results must not depend
+    return min(16, x.size // GRAIN)  # not the thread count, on which results must not depend
 
 
 _rows_to_fill_device.defcuda(lambda x: 2 * multiprocessors())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.boundary import Role
+from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axes, as_bool, as_finite, common_shape, require_broadcast
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
@@ -17,7 +18,7 @@ from jitops._core.loops import map_rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats.affine import rescale
-from jitops.stats.arrange import Shape, in_memory_order, reduction, with_ndim
+from jitops.stats.arrange import in_memory_order, reduction, with_ndim
 from jitops.stats.deviations import SHIFTED_SUMS, plain_moments, weighted_moments
 from jitops.stats.folds import fold_over
 
