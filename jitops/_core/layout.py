@@ -86,7 +86,8 @@ def require_memory(what: str, shape: tuple[int, ...], dtype: Any, like: Array) -
 
 def empty(like: Array, shape: tuple[int, ...], dtype: Any, what: str = "the result") -> Array:
     """An uninitialised array on the device of `like`, for a result whose size the caller chose."""
-    require_memory(what, shape, dtype, like)
+    if math.prod(shape) > SURE_TO_FIT:
+        require_memory(what, shape, dtype, like)
     return array_module(like).empty(shape, dtype)
 
 

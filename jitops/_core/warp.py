@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -59,13 +60,8 @@ def block_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return across_block
 
 
-@rule
-def _add(a: Any, b: Any) -> Any:
-    return a + b
-
-
-warp_sum = warp_reducer(_add)
-block_sum = block_reducer(_add)
+warp_sum = warp_reducer(operator.add)
+block_sum = block_reducer(operator.add)
 
 
 @rule

@@ -12,8 +12,9 @@ from jitops._core.threads import GRAIN
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
-    # Few values into many slots, many into few, and rows: each has its own kernel.
-    for slots, items, width in ((8, 4, 1), (8192, 4, 1), (8, 2 * GRAIN, 1), (8192, GRAIN // 4, 8)):
+    # Few items into many slots and many into few, as values and as rows: each has its own kernel.
+    sizes = (8, 4, 1), (8192, 4, 1), (8, 2 * GRAIN, 1), (8, GRAIN // 4, 8), (8192, GRAIN // 4, 8)
+    for slots, items, width in (*sizes, (8, 4, 8)):
         table, data = put(np.ones((slots, width), dtype)), put(np.ones((items, width), dtype))
         ids = put(np.arange(items) % slots)
         scatter.gather(table, ids)
@@ -21,5 +22,5 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
             if name.startswith("scatter"):
                 getattr(scatter, name)(table, ids, data)
             elif name.startswith("segment"):
-                getattr(scatter, name)(data, ids)
+                getattr(scatter, name)(data, ids, slots)
         scatter.scatter_add(table, ids, data, inplace=True, deterministic=True)

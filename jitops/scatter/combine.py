@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,33 +13,19 @@ from jitops._core.compile import rule
 
 
 @rule
-def _add(a: Any, b: Any) -> Any:
-    return a + b
-
-
-@rule
-def _subtract(a: Any, b: Any) -> Any:
-    return a - b
-
-
-@rule
-def _multiply(a: Any, b: Any) -> Any:
-    return a * b
-
-
-@rule
-def _divide(a: Any, b: Any) -> Any:
-    return a / b
+def _nan_or_zero(x: Any) -> Any:
+    """Subtracting it spreads NaN. Selecting NaN instead would compile to a slow masked store."""
+    return x if x != x else type(x)(0)
 
 
 @rule
 def _smaller(a: Any, b: Any) -> Any:
-    return a if (a <= b) | (a != a) else b
+    return (b if b < a else a) - _nan_or_zero(b)
 
 
 @rule
 def _larger(a: Any, b: Any) -> Any:
-    return a if (a >= b) | (a != a) else b
+    return (b if b > a else a) - _nan_or_zero(b)
 
 
 @rule
@@ -57,8 +44,8 @@ class Combine:
         self.apply, self.among = apply, among or self
 
 
-ASSIGN, ADD, MUL, MIN, MAX = map(Combine, (_second, _add, _multiply, _smaller, _larger))
-SUB, DIV = Combine(_subtract, ADD), Combine(_divide, MUL)
+ASSIGN, ADD, MUL, MIN, MAX = map(Combine, (_second, operator.add, operator.mul, _smaller, _larger))
+SUB, DIV = Combine(operator.sub, ADD), Combine(operator.truediv, MUL)
 
 ON_BOOLEANS = {ASSIGN: ASSIGN, ADD: MAX, MUL: MIN, MIN: MIN, MAX: MAX}
 """The rule that does the same to booleans held as bytes: a sum is "or", a product is "and"."""

@@ -8,14 +8,15 @@ import numpy as np
 
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import require_memory
+from jitops._core.layout import empty, filled
 from jitops.scatter import fold_cpu, fold_cuda
 from jitops.scatter.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
-from jitops.scatter.slots import SURE_TO_FIT, Slots
+from jitops.scatter.slots import Slots
 from jitops.scatter.take import take
 from jitops.scatter.values import rounded
 
 LARGEST_SCRATCH = 1 << 24  # slots for which assignment on CUDA may keep a word each
+_HALF = np.dtype(np.float16)
 
 _fold = Variants(fold_cpu.fold)
 _fold.defcuda(fold_cuda.fold)
@@ -41,9 +42,7 @@ def _fold_into(
 
 def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None) -> Array:
     """A table of `dtype` in which each slot combines `start` (or the identity) with its items."""
-    if slots.outer * slots.n * slots.inner > SURE_TO_FIT:
-        require_memory("the result", slots.table_shape, dtype, items)
-    table = array_module(items).empty(slots.table_shape, dtype)
+    table = empty(items, slots.table_shape, dtype)
     if start is None:
         start = 0 if combine is ADD else identity(combine, table.dtype)
     return _fold_into(table, items, slots, combine, start)
@@ -51,7 +50,7 @@ def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any 
 
 def counts(slots: Slots) -> Array:
     """How many items each slot has, shaped to broadcast against the table."""
-    one = array_module(slots.ids).ones((), np.int64)
+    one = filled(slots.ids, (), 1, np.int64)
     return reduce(one, slots.alone(), ADD, np.int64).reshape(slots.dims + (1,) * len(slots.after))
 
 
@@ -70,7 +69,7 @@ def fold_copy(table: Array, items: Array, slots: Slots, combine: Combine) -> Arr
         and items.shape == slots.items_shape
     ):
         # Each slot fetches its last item or its old value, so that no row is moved in vain.
-        sources = Slots(last_items(slots), slots.before, slots.shape, slots.dims, slots.after)
+        sources = slots.redirected(last_items(slots), slots.shape, slots.dims)
         return take(items, sources, own=table)
     return _fold_into(table.copy(), items, slots, combine)
 
@@ -90,6 +89,14 @@ def _fold_through_copy(table: Array, items: Array, slots: Slots, combine: Combin
     table[slots.key(ids)] = rounded(part.take(numbers, len(slots.before)), table.dtype)
 
 
+@Variants
+def _assignment_costs_table(table: Array, slots: Slots) -> bool:
+    return False
+
+
+_assignment_costs_table.defcuda(lambda _, slots: slots.n > max(LARGEST_SCRATCH, slots.ids.size))
+
+
 def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) -> None:
     """Combine `items` into `table`, in time that depends on the items alone."""
     slots.check()
@@ -101,12 +108,8 @@ def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) ->
         slots = slots.redirected(slots.ids.copy())
     if (
         table.flags.c_contiguous
-        and table.dtype == items.dtype != np.float16
-        and not (
-            combine is ASSIGN
-            and slots.n > max(LARGEST_SCRATCH, slots.ids.size)
-            and array_module(table) is not np
-        )
+        and table.dtype == items.dtype != _HALF
+        and not (combine is ASSIGN and _assignment_costs_table(table, slots))
     ):
         _fold_into(table, items, slots, combine)
     else:

@@ -1,7 +1,7 @@
 """Folding items into a table on the CPU.
 
-Single values, and rows whose table fits the cache, are *streamed* in their own order. Other rows
-are grouped by slot first (`group_cpu`).
+Single values, and rows whose table fits the cache, are *streamed* in their own order. The rest
+are sorted into buckets first (`bucket_cpu`).
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
 from jitops._core.prefetch import PADDING, prefetch
 from jitops._core.threads import GRAIN, run_parts, run_ranges, threads_for
+from jitops.scatter.bucket_cpu import fold_in_buckets, is_sparse
 from jitops.scatter.combine import ASSIGN, Combine, accumulator, identity
-from jitops.scatter.group_cpu import fold_groups, is_sparse
 from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64
@@ -25,9 +25,11 @@ SMALL = 1 << 13  # elements of table and items for which no plan is worth making
 CACHED = 1 << 15  # elements of a table that stay in a core's cache
 WIDE = 8  # elements of a row that is worth moving as a whole
 _FIXED_PARTS = 8
-_NEAR_BYTES = 1 << 21  # of a table whose slots arrive soon enough unasked
-_FAR = 32  # items between the request for a distant slot and its use
+NEAR_BYTES = 1 << 21  # of a table whose slots arrive soon enough unasked
+FAR = 32  # items between the request for a distant slot and its use
 _TILE = 512  # values between two looks at whether the ids come in runs
+_TOGETHER = 8  # short planes that are streamed side by side
+_VALUES, _ROWS, _PLANES = range(3)
 
 
 @rule
@@ -39,9 +41,10 @@ def _has_long_runs(ids: Any, start: int) -> bool:
 
 
 @functools.cache
-def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
-    """`staged` says that the table's dtype is not `dtype`, so each plane is worked on in a copy."""
-    apply, merge, wide = combine.apply, combine.among.apply, dtype.type
+def _streamer(combine: Combine, dtype: np.dtype[Any], form: int) -> tuple[Kernel, bool]:
+    """The kernel for a table of `dtype`, and whether it is *staged*: worked on in a wider copy."""
+    apply, merge, wide = combine.apply, combine.among.apply, accumulator(combine, dtype).type
+    staged, together = wide is not dtype.type, _TOGETHER if form == _PLANES else 1
 
     @rule
     def put(table: Any, slot: Any, value: Any) -> bool:
@@ -65,16 +68,16 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
         return missed
 
     @rule
-    def stream_values(table: Any, ids: Any, data: Any, step: Any) -> bool:
-        missed, is_far = False, table.size * table.itemsize > _NEAR_BYTES
+    def stream_values(table: Any, ids: Any, data: Any, sizes: Any) -> bool:
+        missed, step, is_far = False, sizes[3], table.size * table.itemsize > NEAR_BYTES
         for start in range(0, ids.size, _TILE):
             first, stop = u64(start), u64(min(start + _TILE, ids.size))
-            is_inside = start + _TILE + _FAR <= ids.size
+            is_inside = start + _TILE + FAR <= ids.size
             if step == 0 or (is_inside and _has_long_runs(ids, start)):
                 missed |= stream_runs(table, ids, data, step, first, stop)
             elif is_far and is_inside:
                 for i in range(first, stop):
-                    prefetch(table, ids[i + u64(_FAR)] * table.itemsize)
+                    prefetch(table, ids[i + u64(FAR)] * table.itemsize)
                     if not put(table, ids[i], data[i]):
                         missed = True
             else:
@@ -84,8 +87,8 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
         return missed
 
     @rule
-    def stream_rows(table: Any, ids: Any, data: Any, step: Any, n: Any, inner: Any) -> bool:
-        missed = False
+    def stream_rows(table: Any, ids: Any, data: Any, sizes: Any) -> bool:
+        missed, (n, inner, _, step, _) = False, sizes
         for i in range(u64(ids.size)):
             slot = u64(np.int64(ids[i]))
             if slot < n:
@@ -96,6 +99,23 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
                 missed = True
         return missed
 
+    @rule
+    def stream_planes(table: Any, ids: Any, data: Any, sizes: Any) -> bool:
+        """Single values of several planes, which share each id and never wait for each other."""
+        missed, (n, _, plane, step, count) = False, sizes
+        for i in range(u64(ids.size)):
+            slot = u64(np.int64(ids[i]))
+            if slot < n:
+                for o in range(u64(together)):
+                    if o < count:
+                        at = o * n + slot
+                        table[at] = apply(table[at], wide(data[o * plane + i * step]))
+            else:
+                missed = True
+        return missed
+
+    body = (stream_values, stream_rows, stream_planes)[form]
+
     @kernel(allocates=staged)
     def stream(
         lo: int, hi: int, out: Any, ids: Any, n: int, inner: int, data: Any, plane: int, row: int
@@ -103,29 +123,30 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], staged: bool) -> Kernel:
         """Return whether an id was out of range."""
         missed, size = False, n * inner
         if staged:
-            table = np.empty(size, wide)
-        for o in range(lo, hi):
+            table = np.empty(size * together, wide)
+        for o in range(lo, hi, together):
+            count = min(together, hi - o)
+            part = out[o * size : (o + count) * size]
             if staged:
-                for at in range(size):
-                    table[u64(at)] = out[u64(o * size + at)]
+                for at in range(u64(part.size)):
+                    table[at] = part[at]
             else:
-                table = out[o * size : (o + 1) * size]
-            if inner == 1:
-                missed |= stream_values(table, ids, data[o * plane :], u64(row))
-            else:
-                missed |= stream_rows(table, ids, data[o * plane :], u64(row), u64(n), u64(inner))
+                table = part
+            sizes = u64(n), u64(inner), u64(plane), u64(row), u64(count)
+            missed |= body(table, ids, data[o * plane :], sizes)
             if staged:
-                for at in range(size):
-                    out[u64(o * size + at)] = table[u64(at)]
+                for at in range(u64(part.size)):
+                    part[at] = table[at]
         return missed
 
-    return stream
+    return stream, staged
 
 
-@functools.cache
-def _stream_for(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
-    wide = accumulator(combine, dtype)
-    return _streamer(combine, wide, wide != dtype)
+def _form(slots: Slots) -> int:
+    if slots.inner > 1:
+        return _ROWS
+    are_short = slots.ids.size < _TILE and slots.n < _TILE
+    return _PLANES if slots.outer > 1 and are_short else _VALUES
 
 
 @functools.cache
@@ -146,7 +167,8 @@ def _joiner(combine: Combine) -> Kernel:
 def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, parts: int) -> bool:
     """Stream each part of the items into a table of its own, then those into `out` in order."""
     wide, ids, (data, _, row) = accumulator(combine, out.dtype), slots.ids, items
-    stream, tables = _stream_for(combine.among, wide), np.empty((parts, out.size + PADDING), wide)
+    stream, _ = _streamer(combine.among, wide, _form(slots))
+    tables = np.empty((parts, out.size + PADDING), wide)
 
     def part(p: int) -> bool:
         lo, hi = ids.size * p // parts, ids.size * (p + 1) // parts
@@ -158,14 +180,25 @@ def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, p
     return missed
 
 
-def _stream(out: Array, items: Items, slots: Slots, combine: Combine, work: int) -> bool:
-    if work >= 2 * GRAIN and slots.outer == 1 and combine is not ASSIGN:
-        most = _FIXED_PARTS if slots.deterministic else threads_for(work)
-        parts = min(most, work // GRAIN, slots.ids.size // (2 * slots.n))
-        if parts > 1:
-            return _stream_in_parts(out, items, slots, combine, parts)
-    stream = _stream_for(combine, out.dtype)
-    return any(run_ranges(stream, slots.outer, work, out, slots.ids, slots.n, slots.inner, *items))
+def parts_for(slots: Slots, width: int, work: int, *, staged: bool, may_split: bool = True) -> int:
+    """How many tables of `width` elements a slot to stream the items into; 0 to use buckets.
+
+    A `staged` table is a copy, so it costs a pass over every slot.
+    """
+    m, n, size = slots.ids.size, slots.n, slots.n * width
+    if work + size <= SMALL:
+        return 1
+    if staged and is_sparse(slots):
+        return 0
+    if size > CACHED and work >= 2 * GRAIN:
+        has_large_rows = slots.inner >= WIDE
+        is_far = 8 * size > NEAR_BYTES and m < 4 * n and (staged or slots.inner > 1)
+        if has_large_rows or is_far:
+            return 0
+    if slots.outer > 1 or not may_split:
+        return 1
+    most = _FIXED_PARTS if slots.deterministic else threads_for(work)
+    return max(1, min(most, work // GRAIN, m // (2 * n)))
 
 
 def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -> None:
@@ -173,22 +206,15 @@ def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -
 
     Unless `start` is None, `out` is uninitialised and each element begins as `start`.
     """
-    inner = slots.inner
-    work, size = slots.outer * slots.ids.size * inner, slots.n * inner
-    is_small = work + size <= SMALL
-    if not is_small and (
-        (inner >= WIDE and size > CACHED and work >= 2 * GRAIN)
-        or (is_sparse(slots) and accumulator(combine, out.dtype) != out.dtype)
-    ):
-        missed = fold_groups(out, items, slots, combine, start)
+    ids, outer, inner = slots.ids, slots.outer, slots.inner
+    work, (stream, staged) = outer * ids.size * inner, _streamer(combine, out.dtype, _form(slots))
+    parts = parts_for(slots, inner, work, staged=staged, may_split=combine is not ASSIGN)
+    if start is not None and parts:
+        out.fill(start)
+    if parts == 1:
+        missed = any(run_ranges(stream, outer, work, out, ids, slots.n, inner, *items))
+    elif parts:
+        missed = _stream_in_parts(out, items, slots, combine, parts)
     else:
-        if start is not None:
-            out.fill(start)
-        if is_small:
-            stream = _stream_for(combine, out.dtype)
-            missed = stream(0, slots.outer, out, slots.ids, slots.n, inner, *items)
-        else:
-            missed = _stream(out, items, slots, combine, work)
-    if missed:
-        slots.check()
-    slots.unchecked = None
+        missed = fold_in_buckets(out, items, slots, combine, start)
+    slots.report(missed)

@@ -8,13 +8,14 @@ import numpy as np
 
 from jitops._core.compile import rule
 from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import cast
-from jitops._core.scalar import exp
+from jitops._core.layout import cast, dense, empty, require_memory
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
+from jitops.scatter import summary_cpu, summary_cuda
 from jitops.scatter.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
-from jitops.scatter.fold import fold_copy, last_items, reduce
+from jitops.scatter.fold import counts, fold_copy, last_items, reduce
 from jitops.scatter.slots import Slots
+from jitops.scatter.summaries import LOGSUMEXP, MEAN, Summary, exponential_below
 from jitops.scatter.take import take
 from jitops.scatter.values import rounded
 
@@ -60,7 +61,7 @@ def _product_of_others(items: Array, slots: Slots) -> Array:
     return gather(product, slots=slots) / factors * scale
 
 
-def is_extremum(items: Array, extrema: Array, slots: Slots) -> Array:
+def _is_extremum(items: Array, extrema: Array, slots: Slots) -> Array:
     """Whether each item is its slot's extremum. A NaN always is, because it spreads."""
     items = detach(items)
     return (items == gather(detach(extrema), slots=slots)) | (items != items)
@@ -77,7 +78,7 @@ def _segment_rule(
         return gather(rounded(g, data.dtype), slots=slots)
     if combine is MUL:
         return rounded(gather(g, slots=slots) * _product_of_others(data, slots), data.dtype)
-    hit = is_extremum(data, out, slots)
+    hit = _is_extremum(data, out, slots)
     return np.where(hit, gather(_shared(g, reduce(hit, slots, ADD, np.int64)), slots=slots), 0)
 
 
@@ -122,15 +123,54 @@ def _scatter_rule(
             needed[1]
             and unbroadcast(_updates_gradient(g, out, target, items, slots, combine), updates),
         )
-    hit, kept = is_extremum(items, out, slots), (target == out) | np.isnan(target)
+    hit, kept = _is_extremum(items, out, slots), (target == out) | np.isnan(target)
     share = _shared(g, reduce(hit, slots, ADD, np.int64) + kept)
     won = np.where(hit, gather(share, slots=slots), 0)
     return np.where(kept, share, 0), unbroadcast(won, updates)
 
 
-@rule
-def _exp_above(shift: Any, x: Any) -> Any:
-    return exp(x - shift)
+@primitive
+def summarize(data: Array, *, slots: Slots, summary: Summary, ending: tuple[float, Any]) -> Array:
+    """`ending` is the correction to each count, and what is left where that is not above 0.
+
+    The result has the dtype of the latter.
+    """
+    out = empty(data, slots.table_shape, ending[1].dtype)
+    if out.size:
+        summary_cpu.summarize(out.ravel(), dense(data).ravel(), slots, summary, *ending)
+    slots.check()
+    return out
+
+
+@summarize.defcuda
+def _summarize_cuda(data: Array, *, slots: Slots, summary: Summary, ending: Any) -> Array:
+    require_memory("the result", slots.table_shape, ending[1].dtype, data)
+    return summary_cuda.COMPOSED[summary](data, slots, *ending)
+
+
+def _centred(data: Array, slots: Slots) -> Array:
+    """Each item less its segment's mean; 0 for a dropped one, whose NaN must not spread."""
+    data = np.where(slots.per_item(slots.valid()), data, 0)
+    for _ in range(2):  # the second time for what rounding the mean has left
+        mean = summarize(data, slots=slots, summary=MEAN, ending=(0.0, data.dtype.type(0)))
+        data = data - gather(mean, slots=slots)
+    return data
+
+
+def _summary_rule(
+    g: Array, out: Array, data: Array, *, slots: Slots, summary: Summary, ending: Any
+) -> Array:
+    if summary is LOGSUMEXP:
+        return gather(g, slots=slots) * softmax(data, slots=slots)
+    divisors = counts(slots) - ending[0]
+    shares = np.where(divisors > 0, g, 0) / np.where(divisors > 0, divisors, 1).astype(g.dtype)
+    if summary is MEAN:
+        return gather(shares, slots=slots)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return gather(2 * shares, slots=slots) * _centred(data, slots)
+
+
+summarize.defvjp(_summary_rule)
 
 
 @rule
@@ -138,25 +178,11 @@ def _share_of(whole: Any, part: Any) -> Any:
     return part / whole if whole != 0 else whole
 
 
-def _exponentials(data: Array, slots: Slots) -> tuple[Array, Array, Array]:
-    """Each slot's shift, the items' exponentials less that shift, and each slot's sum of them."""
-    top = reduce(data, slots, MAX, data.dtype)
-    shift = np.where(np.isfinite(top), top, 0)
-    terms = take(shift, slots, data.dtype.type(0), data, _exp_above)
-    return shift, terms, reduce(terms, slots, ADD, data.dtype)
-
-
 @primitive
 def softmax(data: Array, *, slots: Slots) -> Array:
-    _, terms, sums = _exponentials(data, slots)
-    return take(sums, slots, data.dtype.type(0), terms, _share_of)
-
-
-@primitive
-def logsumexp(data: Array, *, slots: Slots) -> Array:
-    shift, _, sums = _exponentials(data, slots)
-    with np.errstate(divide="ignore"):
-        return np.log(sums) + shift
+    zero, top = data.dtype.type(0), reduce(data, slots, MAX, data.dtype)
+    terms = take(top, slots, zero, data, exponential_below)
+    return take(reduce(terms, slots, ADD, data.dtype), slots, zero, terms, _share_of)
 
 
 def _softmax_rule(g: Array, out: Array, data: Array, *, slots: Slots) -> Array:
@@ -165,4 +191,3 @@ def _softmax_rule(g: Array, out: Array, data: Array, *, slots: Slots) -> Array:
 
 
 softmax.defvjp(_softmax_rule)
-logsumexp.defvjp(lambda g, out, data, slots: gather(g, slots=slots) * softmax(data, slots=slots))

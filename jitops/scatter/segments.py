@@ -10,16 +10,16 @@ import numpy as np
 from jitops._core.boundary import Role
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, require_integers
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach
+from jitops._core.kinds import Array, detach
 from jitops._core.layout import as_float, float_dtype
-from jitops.scatter import primitives
 from jitops.scatter.combine import ADD, MAX, MIN, MUL, Combine, identity
-from jitops.scatter.fold import counts, reduce
-from jitops.scatter.primitives import gather, is_extremum, segment
+from jitops.scatter.fold import counts
+from jitops.scatter.primitives import segment, softmax, summarize
 from jitops.scatter.slots import Slots, as_ids, largest, resolve
-from jitops.scatter.values import as_element, rounded
+from jitops.scatter.summaries import ARGMAX, ARGMIN, LOGSUMEXP, MEAN, VARIANCE, Summary
+from jitops.scatter.values import as_element
 
-_FLOAT64, _INT64, _UINT64 = map(np.dtype, (np.float64, np.int64, np.uint64))
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 _segment_op = op("data", segment_ids=Role.CONSTANT)
 
 
@@ -43,12 +43,6 @@ def _segments(
     return slots
 
 
-def _filled(result: Array, slots: Slots, fill_value: Any, present: Any) -> Array:
-    """`result`, whose empty segments hold `present`, with `fill_value` there instead."""
-    fill = as_element("fill_value", fill_value, result.dtype)
-    return result if fill == present else np.where(counts(slots) > 0, result, fill)
-
-
 def _reduced(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
     dtype = data.dtype
     if dtype.kind != "f" and combine in (ADD, MUL):
@@ -56,27 +50,19 @@ def _reduced(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Ar
     result = segment(data, slots=slots, combine=combine, dtype=dtype)
     if fill_value is None or (combine is ADD and type(fill_value) is int and not fill_value):
         return result
-    return _filled(result, slots, fill_value, identity(combine, dtype))
+    fill = as_element("fill_value", fill_value, dtype)
+    return result if fill == identity(combine, dtype) else np.where(counts(slots) > 0, result, fill)
 
 
-def _divided_sum(data: Array, slots: Slots, divisors: Array, fill_value: Any) -> Array:
-    """Sums over `divisors`, or `fill_value` where those are not above 0. No sum can overflow."""
-    dtype = float_dtype(data.dtype)
-    sums = segment(data, slots=slots, combine=ADD, dtype=_FLOAT64)
-    quotients = rounded(sums / np.where(divisors > 0, divisors, 1), dtype)
-    return np.where(divisors > 0, quotients, as_element("fill_value", fill_value, dtype))
-
-
-def _first_extremum(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
-    fill, data, none = (
-        as_element("fill_value", fill_value, _INT64),
-        detach(data),
-        identity(MIN, _INT64),
-    )
-    hit = is_extremum(data, reduce(data, slots, combine, data.dtype), slots)
-    positions = slots.per_item(array_module(data).arange(slots.ids.size))
-    first = reduce(np.where(hit, positions, none), slots, MIN, _INT64)
-    return np.where(first == none, fill, first)
+def _summarized(
+    data: Array, slots: Slots, summary: Summary, fill_value: Any, correction: float = 0.0
+) -> Array:
+    if summary.compares:
+        data, dtype = detach(data), _INT64
+    else:
+        dtype = float_dtype(data.dtype)
+    ending = correction, as_element("fill_value", fill_value, dtype)
+    return summarize(data, slots=slots, summary=summary, ending=ending)
 
 
 @_segment_op
@@ -222,7 +208,7 @@ def segment_argmin(
     array([ 0, -1,  3])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    return _first_extremum(data, slots, MIN, fill_value)
+    return _summarized(data, slots, ARGMIN, fill_value)
 
 
 @_segment_op
@@ -247,7 +233,7 @@ def segment_argmax(
     array([ 1, -1,  3])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    return _first_extremum(data, slots, MAX, fill_value)
+    return _summarized(data, slots, ARGMAX, fill_value)
 
 
 @_segment_op
@@ -272,7 +258,7 @@ def segment_mean(
     array([2. , nan, 2.5])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    return _divided_sum(data, slots, counts(slots), fill_value)
+    return _summarized(data, slots, MEAN, fill_value)
 
 
 @op("data", segment_ids=Role.CONSTANT, narrow=None)
@@ -307,15 +293,7 @@ def segment_var(
     array([0.  ,  nan, 2.25])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    correction, sizes = as_finite("correction", correction, 0), counts(slots)
-    centred = as_float(data)
-    with np.errstate(invalid="ignore", over="ignore"):
-        centred = centred - gather(_divided_sum(detach(centred), slots, sizes, 0), slots=slots)
-        # Once more, for what rounding the mean has left.
-        centred = centred - gather(_divided_sum(centred, slots, sizes, 0), slots=slots)
-        if mode == "drop":  # a dropped NaN must not reach the gradient
-            centred = np.where(slots.per_item(slots.valid()), centred, 0)
-        return _divided_sum(centred * centred, slots, sizes - correction, fill_value)
+    return _summarized(data, slots, VARIANCE, fill_value, as_finite("correction", correction, 0))
 
 
 @_segment_op
@@ -339,7 +317,7 @@ def segment_logsumexp(
     array([1000.693,     -inf,    3.   ])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    return _filled(primitives.logsumexp(as_float(data), slots=slots), slots, fill_value, -math.inf)
+    return _summarized(data, slots, LOGSUMEXP, fill_value)
 
 
 @_segment_op
@@ -356,7 +334,8 @@ def segment_softmax(
     """Turn the items that share an id into probabilities. The result is shaped like `data`.
 
     The arguments are those of `segment_sum`. An item of ``-inf`` is masked: it gets 0, even if its
-    whole segment is. `fill_value` is what an item gets when ``mode="drop"`` drops it.
+    whole segment is. Items of ``inf`` share the whole probability. `fill_value` is what an item
+    gets when ``mode="drop"`` drops it.
 
     Examples
     --------
@@ -364,6 +343,6 @@ def segment_softmax(
     array([0.5, 1. , 0.5])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    result = primitives.softmax(as_float(data), slots=slots)
+    result = softmax(as_float(data), slots=slots)
     fill = as_element("fill_value", fill_value, result.dtype)
     return np.where(slots.per_item(slots.valid()), result, fill) if fill else result

@@ -7,22 +7,23 @@ Kernels see them as ``(outer, n, inner)`` and ``(outer, m, inner)``, with one id
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axis, common_shape, one_of, require_integers
 from jitops._core.compile import kernel, rule
 from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense
+from jitops._core.kinds import Array
+from jitops._core.layout import dense, filled
 from jitops._core.loops import map_rule
 from jitops._core.threads import run_ranges
 
-Shape = tuple[int, ...]
 MODES = ("raise", "drop", "clip", "wrap")
-SURE_TO_FIT = 1 << 20  # elements of a result too small to compare with the memory
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
 
 
@@ -30,40 +31,57 @@ Items = tuple[Array, int, int]
 """``(data, plane, row)``, in which element ``(o, i, j)`` is ``data[o * plane + i * row + j]``."""
 
 
+@functools.lru_cache(maxsize=1024)
+def _dimensions(table: Shape, axis: int, stop: int, shape: Shape) -> tuple[Any, ...]:
+    parts = before, _, after = table[:axis], table[axis:stop], table[stop:]
+    return *parts, *map(math.prod, parts), before + shape + after
+
+
 class Slots:
     """The slot of a table that each item belongs to.
 
-    The table has shape ``before + dims + after`` and the items ``before + shape + after``.
+    The axes of `table` from `axis` up to `stop` are indexed. Its shape is ``before + dims + after``
+    and that of the items ``before + shape + after``.
     """
 
     deterministic = False
-    unchecked: tuple[str, Array] | None = None  # the name and the value of indices to `check`
+    unchecked: Sequence[tuple[str, Array, int]] = ()  # indices to `check`: name, value and bound
     ordering: tuple[Array, Array] | None = None  # kept here by the kernels that sort the ids
 
-    def __init__(self, ids: Array, before: Shape, dims: Shape, shape: Shape, after: Shape) -> None:
-        self.ids, self.before, self.dims, self.shape, self.after = ids, before, dims, shape, after
-        self.outer, self.n, self.inner = math.prod(before), math.prod(dims), math.prod(after)
-        self.table_shape, self.items_shape = before + dims + after, before + shape + after
+    def __init__(self, ids: Array, table: Shape, axis: int, stop: int, shape: Shape) -> None:
+        self.ids, self.table_shape, self.shape = ids, table, shape
+        found = _dimensions(table, axis, stop, shape)
+        self.before, self.dims, self.after, self.outer, self.n, self.inner, self.items_shape = found
 
     def check(self) -> None:
         """Raise `IndexError` if ``mode="raise"`` forbids one of the ids.
 
         It is put off so that a CPU kernel, which meets every id anyway, can make it unnecessary.
         """
-        if self.unchecked is not None:
-            require_in_range(*self.unchecked, self.n)
-            self.unchecked = None
+        for name, index, n in self.unchecked:
+            require_in_range(name, index, n)
+        self.unchecked = ()
 
-    def redirected(self, ids: Array, dims: Shape | None = None) -> Slots:
-        """The same items, sent to other slots."""
-        other = Slots(ids, self.before, dims or self.dims, self.shape, self.after)
+    def report(self, missed: bool) -> None:
+        """Say whether a kernel that has met every id found one out of range."""
+        if missed:
+            self.check()
+        self.unchecked = ()
+
+    def redirected(
+        self, ids: Array, dims: Shape | None = None, shape: Shape | None = None
+    ) -> Slots:
+        """The same items, or items of another `shape`, sent to other slots."""
+        axis, dims = len(self.before), self.dims if dims is None else dims
+        table, shape = self.before + dims + self.after, self.shape if shape is None else shape
+        other = Slots(ids, table, axis, axis + len(dims), shape)
         other.deterministic = self.deterministic
         return other
 
     def alone(self) -> Slots:
         """The same ids, between a one-dimensional table and one-dimensional items."""
         self.check()
-        return Slots(self.ids, (), (self.n,), self.ids.shape, ())
+        return Slots(self.ids, (self.n,), 0, 1, self.ids.shape)
 
     def per_item(self, x: Array) -> Array:
         """`x`, which has a value for each id, shaped to broadcast against the items."""
@@ -135,48 +153,66 @@ def as_ids(index: Array) -> Array:
     return dense(index, None if index.dtype in _UNSIGNED else np.int64).ravel()
 
 
+@rule
+def _wrapped(index: Any, n: Any) -> Any:
+    return np.int64(index) if (index >= 0) & (index < n) else np.int64(index % n)
+
+
+@rule
+def _clipped(index: Any, n: Any) -> Any:
+    return np.int64(n) - 1 if index >= n else max(np.int64(index), 0)
+
+
 def _confined(name: str, index: Any, n: int, mode: str, like: Array) -> Array:
     """`index` as an array, with "clip" or "wrap" applied. A Python int is checked at once."""
-    if type(index) in (bool, float):
-        raise TypeError(f"{name} must hold integers, got {index!r}")
-    if type(index) is int:
+    if type(index) in (bool, int, float):
+        if type(index) is not int:
+            raise TypeError(f"{name} must hold integers, got {index!r}")
         if not 0 <= index < n:
             if mode == "raise" or (n == 0 and mode != "drop"):
                 raise _out_of_range(name, n, index)
             index = -1 if mode == "drop" else index % n if mode == "wrap" else (n - 1) * (index > 0)
-        xp = array_module(like)
-        return np.array(index) if xp is np else xp.full((), index, np.int64)
+        return filled(like, (), index, np.int64)
     require_integers(name, index)
     if mode == "raise" or mode == "drop":
         return index if n < 2**31 or index.itemsize == 8 else index.astype(np.int64)
     if n == 0:
         require_in_range(name, index, n)
-    flat = index.ravel() if index.dtype == np.uint64 else dense(index, np.int64).ravel()
-    return (flat % n if mode == "wrap" else flat.clip(0, n - 1)).reshape(index.shape)
+    index = dense(index, None if index.dtype == np.uint64 else np.int64)
+    confine = _wrapped if mode == "wrap" else _clipped
+    return map_rule(confine, index.shape, np.int64, index, index.dtype.type(n))
 
 
 @rule
-def _append_coordinate(slot: Any, coordinate: Any, size: Any) -> Any:
-    return slot * size + coordinate if (slot >= 0) & (coordinate >= 0) & (coordinate < size) else -1
+def _append_coordinate(slot: Any, slots: Any, coordinate: Any, size: Any) -> Any:
+    is_inside = (slot >= 0) & (slot < slots) & (coordinate >= 0) & (coordinate < size)
+    return slot * size + coordinate if is_inside else -1
 
 
 def _joined(
-    name: str, indices: tuple[Any, ...], dims: Shape, mode: str, like: Array
-) -> tuple[Array, Shape]:
-    """Flat ids for a tuple of coordinates, each of which is held to its own axis."""
-    parts = {}
-    for k, (index, size) in enumerate(zip(indices, dims, strict=True)):
-        part = _confined(f"{name}[{k}]", index, size, mode, like)
+    name: str, indices: tuple[Any, ...], table: Shape, axis: int, mode: str, like: Array
+) -> Slots:
+    """The slots of a tuple of coordinates, each of which is held to its own axis."""
+    if not 0 < len(indices) <= len(table) - axis:
+        raise ValueError(
+            f"{name} must hold 1 to {len(table) - axis} indices for shape {table} from axis "
+            f"{axis}, got {len(indices)}"
+        )
+    parts, shapes, unchecked = [], {}, []
+    for k, index in enumerate(indices):
+        label, size = f"{name}[{k}]", table[axis + k]
+        part = _confined(label, index, size, mode, like)
         if mode == "raise" and type(index) is not int:
-            require_in_range(f"{name}[{k}]", part, size)
-        parts[f"{name}[{k}]"] = dense(part, np.int64)
-    shape = common_shape(**{label: part.shape for label, part in parts.items()})
-    slot, *others = parts.values()
-    if others:  # a first coordinate that is too large could overflow into a valid slot
-        slot = map_rule(_append_coordinate, slot.shape, np.int64, 0, slot, dims[0])
-    for part, size in zip(others, dims[1:], strict=True):
-        slot = map_rule(_append_coordinate, shape, np.int64, slot, part, size)
-    return as_ids(slot), shape
+            unchecked.append((label, part, size))
+        parts.append(dense(part, np.int64))
+        shapes[label] = part.shape
+    shape, ids, n = common_shape(**shapes), parts[0], table[axis]
+    for k in range(1, len(parts)):
+        ids = map_rule(_append_coordinate, shape, np.int64, ids, n, parts[k], table[axis + k])
+        n *= table[axis + k]
+    slots = Slots(ids.ravel(), table, axis, axis + len(parts), shape)
+    slots.unchecked = unchecked
+    return slots
 
 
 def resolve(name: str, indices: Any, table: Shape, axis: int, mode: str, like: Array) -> Slots:
@@ -185,16 +221,9 @@ def resolve(name: str, indices: Any, table: Shape, axis: int, mode: str, like: A
         one_of("mode", mode, MODES)
     axis = as_axis(axis, len(table))
     if type(indices) is tuple:
-        if not 0 < len(indices) <= len(table) - axis:
-            raise ValueError(
-                f"{name} must hold 1 to {len(table) - axis} indices for shape {table} from axis "
-                f"{axis}, got {len(indices)}"
-            )
-        stop = axis + len(indices)
-        ids, shape = _joined(name, indices, table[axis:stop], mode, like)
-        return Slots(ids, table[:axis], table[axis:stop], shape, table[stop:])
+        return _joined(name, indices, table, axis, mode, like)
     index = _confined(name, indices, table[axis], mode, like)
-    slots = Slots(as_ids(index), table[:axis], (table[axis],), index.shape, table[axis + 1 :])
+    slots = Slots(as_ids(index), table, axis, axis + 1, index.shape)
     if mode == "raise" and type(indices) is not int:
-        slots.unchecked = name, index
+        slots.unchecked = ((name, index, table[axis]),)
     return slots

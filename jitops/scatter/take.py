@@ -12,23 +12,36 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense, require_memory
+from jitops._core.layout import dense, empty
 from jitops._core.prefetch import AHEAD, prefetch_row
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.scatter.atomic_cuda import ROWS
-from jitops.scatter.slots import SURE_TO_FIT, Slots, locate
+from jitops.scatter.slots import Slots, locate
 
 Rule = Callable[[Any, Any], Any]
 u64 = np.uint64
 
 _TILE = 2048  # elements gathered before a rule runs over them, in vector registers
+_SHORT = 8
+_NEAR_BYTES = 1 << 19  # of a table whose rows arrive soon enough unasked
 _AS_BITS: dict[Any, Any] = {np.dtype(np.bool_): np.uint8, np.dtype(np.float16): np.uint16}
 
 
 @rule
 def _as_found(found: Any, own: Any) -> Any:
     return found
+
+
+@rule
+def _copy_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None:
+    if length < _SHORT:
+        for j in range(u64(_SHORT - 1)):  # unrolled: setting up a loop would take longer
+            if j < length:
+                out[at + j] = table[source + j]
+    else:
+        for j in range(length):
+            out[at + j] = table[source + j]
 
 
 @functools.cache
@@ -39,7 +52,7 @@ def _cpu_taker(finish: Rule, keep_own: bool) -> Kernel:
     def take_items(
         lo: int, hi: int, out: Any, own: Any, table: Any, ids: Any, n: int, inner: int, fill: Any
     ) -> int:
-        missed = 0
+        missed, is_far = 0, n * inner * table.itemsize > _NEAR_BYTES
         while lo < hi:
             o, first = divmod(lo, ids.size)
             count = min(ids.size - first, hi - lo, _TILE // inner + 1)
@@ -53,13 +66,11 @@ def _cpu_taker(finish: Rule, keep_own: bool) -> Kernel:
                         missed += 1
             else:
                 for k in range(count):
-                    if first + k + AHEAD < ids.size:
+                    if is_far and first + k + AHEAD < ids.size:
                         prefetch_row(table, (o * n + ids[u64(first + k + AHEAD)]) * inner, inner)
                     slot, at = u64(np.int64(ids[u64(first + k)])), u64((lo + k) * inner)
                     if slot < u64(n):
-                        source = (u64(o * n) + slot) * u64(inner)
-                        for j in range(u64(inner)):
-                            out[at + j] = table[source + j]
+                        _copy_row(out, at, table, (u64(o * n) + slot) * u64(inner), u64(inner))
                     else:
                         for j in range(u64(inner)):
                             out[at + j] = own[at + j] if keep_own else fill
@@ -104,8 +115,8 @@ def _take(
 ) -> None:
     arguments = (out, own, table, slots.ids, slots.n, slots.inner, fill)
     rows = slots.outer * slots.ids.size
-    if any(run_ranges(_cpu_taker(finish, keep_own), rows, out.size, *arguments)):
-        slots.check()
+    loop = _cpu_taker(finish, keep_own)
+    slots.report(any(run_ranges(loop, rows, out.size, *arguments)))
 
 
 @_take.defcuda
@@ -136,9 +147,7 @@ def take(
     `own` is shaped like the items. An item with no slot finds `fill`, a scalar of the table's
     dtype, or if that is None its own value.
     """
-    if slots.outer * slots.ids.size * slots.inner > SURE_TO_FIT:
-        require_memory("the result", slots.items_shape, table.dtype, table)
-    result = array_module(table).empty(slots.items_shape, table.dtype)
+    result = empty(table, slots.items_shape, table.dtype)
     if not (result.size and table.size):
         slots.check()
         result[...] = own if fill is None else fill

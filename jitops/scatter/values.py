@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops._core.checks import require_broadcast
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import cast
+from jitops._core.kinds import Array
+from jitops._core.layout import cast, filled
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _NEEDED = {"b": "booleans", "i": "integers", "u": "integers"}
@@ -37,9 +37,7 @@ def as_element(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
 def as_values(name: str, values: Any, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """`values`, a number or an array that broadcasts to `shape`, as an array of `dtype`."""
     if type(values) in (bool, int, float):
-        element = as_element(name, values, dtype)
-        xp = array_module(like)
-        return np.array(element) if xp is np else xp.full((), element, dtype)
+        return filled(like, (), as_element(name, values, dtype), dtype)
     require_broadcast(name, values.shape, shape)
     if values.dtype == dtype:
         return values

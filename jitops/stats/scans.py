@@ -33,7 +33,8 @@ _COST = 16
 
 
 @rule
-def _joined(a: Any, b: Any) -> Any:
+def joined_exponentials(a: Any, b: Any) -> Any:
+    """The sum of two pairs (top, total)."""
     factor = decay(f32(0) if a[0] == b[0] else -abs(a[0] - b[0]))
     return (a[0], a[1] + b[1] * factor) if a[0] >= b[0] else (b[0], a[1] * factor + b[1])
 
@@ -85,7 +86,7 @@ def _line_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
             for i in range(geometry[0]):
                 if i >= lag:
                     top, total = term(np.uint64(at - lag * step), arrays)
-                    state = _joined(state, (f64(top), f64(total)))
+                    state = joined_exponentials(state, (f64(top), f64(total)))
                 out[np.uint64(at)] = result(np.uint64(at), arrays, *state)
                 at += step
 
@@ -99,7 +100,7 @@ def _scan_team(pair: Any, lane: int, lanes: int) -> Any:
         top = cuda.shfl_up_sync(FULL_MASK, pair[0], distance)
         total = cuda.shfl_up_sync(FULL_MASK, pair[1], distance)
         if lane >= distance:
-            pair = _joined((top, total), pair)
+            pair = joined_exponentials((top, total), pair)
         distance *= 2
     return pair
 
@@ -127,7 +128,7 @@ def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
         state, arrays = (f64(-np.inf), f64(0)), (a, b, c)
         for earlier in range(0 if totalling else part):
             slot = 2 * (earlier * lines + line)
-            state = _joined(state, (partial[slot], partial[slot + 1]))
+            state = joined_exponentials(state, (partial[slot], partial[slot + 1]))
         last = np.int64(cuda.laneid) | (lanes - 1)
         for first in range(part * span, part * span + span, lanes):  # as often for every team
             i = first + lane
@@ -135,7 +136,7 @@ def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
             if lag <= i < geometry[0]:
                 pair = term(np.uint64(start + (i - lag) * step), arrays)
             pair = _scan_team(pair, lane, lanes)
-            state = _joined(state, (f64(pair[0]), f64(pair[1])))
+            state = joined_exponentials(state, (f64(pair[0]), f64(pair[1])))
             if i < geometry[0] and not totalling:
                 at = np.uint64(start + i * step)
                 out[at] = result(at, arrays, state[0], state[1])

@@ -1,8 +1,11 @@
+import itertools
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import jitops as jo
-from jitops.scatter import atomic_cuda
+from jitops.scatter import atomic_cuda, fold_cpu
 from tests.scatter import reference
 from tests.support import threads
 
@@ -25,10 +28,43 @@ def test_ids_of_two_axes_between_others(device, name, rng):
 @pytest.mark.parametrize("name", ["sum", "max"])
 @pytest.mark.parametrize("ids", [[3, 3, 9, 1, 5], [-1] * 5])
 @pytest.mark.parametrize("n", [12, 99])
-def test_grouped_rows_fill_the_empty_segments(name, ids, n, rng):
+def test_bucketed_rows_fill_the_empty_segments(name, ids, n, rng):
     data, ids = rng.normal(size=(2, 5, 9)).astype(np.float32), np.array(ids)
     want = reference.segment(name, data, ids, n, axis=1, mode="drop")
     np.testing.assert_allclose(segment(name)(data, ids, n, axis=1, mode="drop"), want, rtol=1e-6)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("name", ["sum", "max", "mean", "var", "argmin", "logsumexp"])
+def test_every_way_through_the_items(name, rng, monkeypatch):
+    """One table or several, short planes side by side, and buckets that are full, thin or empty."""
+    monkeypatch.setattr(fold_cpu, "NEAR_BYTES", 100)
+    for outer, m, n, inner in itertools.product((1, 11), (3, 90), (2, 14, 200), (1, 3, 9)):
+        data = rng.integers(-9, 9, (outer, m, inner)).astype(np.float32)
+        ids = rng.integers(-1, n + 1, m)
+        want = reference.segment(name, data, ids, n, axis=1, mode="drop")
+        got = segment(name)(data, ids, n, axis=1, mode="drop")
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
+        with pytest.raises(IndexError, match=rf"segment_ids\[{m - 1}\] .* got {n}"):
+            segment(name)(data, np.append(ids[1:] % n, n), n, axis=1)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_positions_tell_huge_integers_apart(device, dtype):
+    data, ids = np.iinfo(dtype).max - np.array([1, 2, 0, 0], dtype), np.zeros(4, int)
+    assert device.call(jo.segment_argmin, data, ids) == 1
+    assert device.call(jo.segment_argmax, data, ids) == 2
+
+
+@pytest.mark.parametrize("name", ["mean", "var", "argmax", "logsumexp"])
+def test_summaries_need_no_temporary_of_the_items(name, rng):
+    data, ids = rng.random(500_000, np.float32), rng.integers(0, 100, 500_000)
+    segment(name)(data, ids, 100)
+    tracemalloc.start()
+    segment(name)(data, ids, 100)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < data.nbytes / 10
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "argmax", "max"])
@@ -66,7 +102,21 @@ def test_extreme_values(device):
     want = np.array([3e38, -np.inf, np.inf], np.float32)
     np.testing.assert_array_equal(device.call(jo.segment_mean, data, ids), want)
     np.testing.assert_array_equal(device.call(jo.segment_logsumexp, data, ids), want)
-    assert device.call(jo.segment_softmax, data, ids)[:4].tolist() == [0.5, 0.5, 0, 0]
+    assert device.call(jo.segment_softmax, data, ids).tolist() == [0.5, 0.5, 0, 0, 1, 0]
+    assert np.isnan(device.call(jo.segment_var, data, np.arange(6))[2:5]).all()
+
+
+def test_logsumexp_of_items_that_keep_rising():
+    data = np.linspace(0, 1, 200_000, dtype=np.float32)
+    got = jo.segment_logsumexp(data, np.zeros(data.size, int))
+    np.testing.assert_allclose(got, np.log(np.exp(data.astype(float)).sum()), rtol=1e-7)
+
+
+def test_float64_variance_ignores_an_offset_and_a_first_item_far_out(device, rng):
+    noise, ids = rng.integers(-8, 8, 400).astype(float), np.arange(400) % 2
+    noise[1] = 1e6
+    got = device.call(jo.segment_var, noise + 1e15, ids)
+    np.testing.assert_allclose(got, [noise[::2].var(), noise[1::2].var()], rtol=1e-13)
 
 
 def test_variance_ignores_an_offset(device):
@@ -110,6 +160,16 @@ def test_same_bits_on_any_number_of_threads(shape, order, rng):
             with pytest.raises(IndexError, match=rf"segment_ids\[{len(ids) - 1}\] .* got {n}"):
                 jo.segment_sum(data, np.append(ids[1:], n), n)
     assert len(results) == 1
+
+
+def test_summaries_repeat_on_any_number_of_threads(rng):
+    data, ids, results = rng.normal(size=400_000), rng.integers(0, 50, 400_000), set()
+    for count in (1, 2, 5):
+        with threads(count):
+            got = jo.segment_var(data, ids, 50, deterministic=True)
+        results.add(got.tobytes())
+    assert len(results) == 1
+    np.testing.assert_allclose(got, [data[ids == k].var() for k in range(50)], rtol=1e-12)
 
 
 def test_table_beyond_the_caches(rng):
