@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy import ndarray
 
 from jitops._core import devices, tree
 from jitops._core.devices import CPU, device_name
@@ -51,19 +52,23 @@ class Boundary:
     # Set by `autodiff`: makes the object that connects one call to torch's autograd.
     new_bridge: ClassVar[Callable[[], Any]]
 
+    device = CPU
+    kind: Kind = NUMPY  # of the results
+    like: Array = None
+    differentiated: str | None = None  # the name of one such argument
+    _traced: str | None = None
+    _bridge: Any = None
+    _contexts: contextlib.ExitStack | None = None
+
     def __init__(self, arguments: Iterable[tuple[str, Any]]) -> None:
-        self.device = CPU
-        self.kind: Kind = NUMPY  # of the results
-        self.like: Array = None
         self.halves: dict[str, tuple[str, Array]] = {}
-        self.differentiated: str | None = None  # the name of one such argument
-        self._traced: str | None = None
-        self._bridge: Any = None
         self._tensors: list[Array] = []
         self._written: list[tuple[Array, Array, bool]] = []
-        self._contexts: contextlib.ExitStack | None = None
         first = None
         for name, value in arguments:
+            if type(value) is ndarray and self.device == CPU:
+                first = first or name
+                continue
             try:
                 kind = kind_of(value)
                 if kind is None:
@@ -100,6 +105,8 @@ class Boundary:
 
     def take(self, name: str, value: Any, role: int = 0) -> Array:
         """`value` as a NumPy or CuPy array (or a Variable of one) that kernels can read."""
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES:
+            return value
         if value is None or (role & _NUMBER and type(value) in (bool, int, float)):
             return value
         kind = kind_of(value)
@@ -107,8 +114,6 @@ class Boundary:
             return self._adopt(name, value, role)
         if kind is TRACED and role & _CONSTANT:
             return self.take(name, value.array, role)
-        if type(value) is np.ndarray and value.dtype in PLAIN_DTYPES:
-            return value
         dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
         if dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
             self.halves[name] = (dtype, value)
@@ -146,12 +151,15 @@ class Boundary:
         host = self.take(name, host, role)
         if self.device != CPU and host.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold numbers on a CUDA device, got dtype {host.dtype}")
-        return NUMPY.to_device(host, self.device)
+        return host if self.device == CPU else NUMPY.to_device(host, self.device)
 
     def take_written(self, name: str, value: Any, role: int = 0) -> Array:
         """Like `take` for an array that the op changes. `give` completes the write."""
         if value is None:
             return None
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES and value.flags.carray:
+            self._written.append((value, value, False))
+            return value
         kind = kind_of(value)
         if kind is None or not kind.mutable:
             raise TypeError(

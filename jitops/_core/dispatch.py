@@ -15,14 +15,14 @@ from numpy import ndarray
 from jitops._core import devices
 from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
 from jitops._core.devices import CPU
-from jitops._core.kinds import NUMPY, Array, kind_of
+from jitops._core.kinds import NUMPY, Array, Traced, kind_of
 from jitops._core.tree import map_named
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FIRST: Any = object()
-_NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
-    int, (Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
+_CONSTANT, _NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
+    int, (Role.CONSTANT, Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
 )
 
 
@@ -58,6 +58,10 @@ def _passes(value: Any, role: int) -> bool:
         if not (plain or _passes(item, role & _NUMBER)):
             return False
     return True
+
+
+def _holds_plain(x: Any) -> bool:
+    return isinstance(x, Traced) and type(x.array) is ndarray and x.array.dtype in PLAIN_DTYPES
 
 
 class _Crossing(NamedTuple):
@@ -99,8 +103,8 @@ class _Crossing(NamedTuple):
             return boundary.give(self.function(**values), self.narrow)
 
 
-# Plain NumPy arrays need no conversion either way. A wrapper with the op's own parameters finds
-# that out in half the time of one that takes ``*args`` and ``**kwargs``.
+# Plain NumPy arrays, and Variables of them, need no conversion either way. A wrapper with the op's
+# own parameters finds that out in half the time of one that takes ``*args`` and ``**kwargs``.
 _WRAPPER = """
 def public({parameters}):
     if {all_plain}:
@@ -109,10 +113,15 @@ def public({parameters}):
 """
 
 
-def _plain_test(name: str, role: int, nullable: bool) -> str:
+def _plain_test(name: str, crossing: _Crossing) -> str:
+    role = crossing.roles[name]
     array = f"{name}.dtype in _PLAIN" + f" and {name}.flags.carray" * (role >= _OUT)
-    other = f"{name} is None or " * nullable + f"_passes({name}, {role})"
-    return f"({array} if _type({name}) is _ndarray else {other})"
+    others = [f"{name} is None"] if name in crossing.nullable else []
+    if role & (_NUMBER | _TUPLE | _SEQUENCE):
+        others.append(f"_passes({name}, {role})")
+    if not role & _CONSTANT and max(crossing.roles.values()) < _OUT:
+        others.append(f"_holds_plain({name})")
+    return f"({array} if _type({name}) is _ndarray else {' or '.join(others) or False})"
 
 
 @functools.cache
@@ -130,10 +139,7 @@ def _wrapper(crossing: _Crossing) -> Any:
     rest = [f"**{code.co_varnames[count]}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
     source = _WRAPPER.format(
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
-        all_plain=" and ".join(
-            _plain_test(name, role, name in crossing.nullable)
-            for name, role in crossing.roles.items()
-        ),
+        all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
         passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
         named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
     )
@@ -143,6 +149,7 @@ def _wrapper(crossing: _Crossing) -> Any:
         "_cross": crossing.call,
         "_eagerly": eagerly,
         "_passes": _passes,
+        "_holds_plain": _holds_plain,
         "_type": type,
         "_ndarray": ndarray,
         "_PLAIN": PLAIN_DTYPES,

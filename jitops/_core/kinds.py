@@ -130,7 +130,9 @@ class _Torch(Kind):
 
     def unwrap(self, x: Array) -> Array:
         try:
-            return x.numpy(force=True) if x.is_cpu else devices.cupy().from_dlpack(x.detach())
+            if x.is_cpu:
+                return x.numpy(force=True) if x.requires_grad or x.is_neg() else x.numpy()
+            return devices.cupy().from_dlpack(x.detach().resolve_neg())
         except (TypeError, RuntimeError, BufferError) as error:
             raise TypeError(
                 "must be a dense tensor with memory of its own (not sparse, quantized or inside "
