@@ -22,10 +22,13 @@ from jitops._core.layout import as_float, cast, dense
 from jitops.autodiff.primitive import primitive
 from jitops.losses.reduction import reduce
 from jitops.scatter import gather, scatter_sub
+from jitops.scatter.slots import require_in_range
 from jitops.stats import exponentials, log_softmax, softmax, softmax_rows
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
-from jitops.stats.teams import rows_suffice
+from jitops.stats.teams import row_sums
+
+_INT64 = np.dtype(np.int64)
 
 # Throughout, a logit is taken from its row's maximum before the logarithm is added. The usual
 # `logsumexp(x) - x[id]` would lose as many digits as the logits have before the point.
@@ -44,6 +47,15 @@ def _class_row(row: int, team: Any, n: int, x: Any, ids: Any, out: Any) -> None:
         )
 
 
+def _by_rows(body: Any, x: Array, labels: Array) -> Array:
+    """The loss that a row's algorithm gives each row of `x`, or None if they do not suit it."""
+    return (
+        exponentials.by_rows(body, dense(x), labels, (1,), x.shape[:1])
+        if x.flags.c_contiguous
+        else None
+    )
+
+
 def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
     """Each row's maximum, and the logarithm of its exponentials' sum after subtracting that."""
     if x.flags.c_contiguous or not x.flags.f_contiguous:
@@ -55,13 +67,10 @@ def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
 @primitive
 def _of_classes(x: Array, ids: Array) -> Array:
     """The loss of each row of `x`; NaN for an id out of range."""
-    xp, (rows, classes) = array_module(x), x.shape
-    if x.flags.c_contiguous and rows_suffice(x, rows):
-        out = xp.empty(rows, x.dtype)
-        softmax_rows.each_row(dense(x).ravel(), dense(ids, np.int64), out, classes, _class_row)
+    if (out := _by_rows(_class_row, x, ids)) is not None:
         return out
     top, logarithm = _top_and_logarithm(x)
-    picked = gather(x, (xp.arange(rows), ids), mode="drop", fill_value=math.nan)
+    picked = gather(x, (array_module(x).arange(len(x)), ids), mode="drop", fill_value=math.nan)
     with np.errstate(invalid="ignore"):
         return logarithm[:, 0] + np.where(picked == top[:, 0], 0, top[:, 0] - picked)
 
@@ -88,8 +97,28 @@ def _surprise(x: Any, share: Any, top: Any, logarithm: Any) -> Any:
 _EXPECTED_SURPRISE = Fold(_surprise, 1, (0.0,))
 
 
+@rule
+def _surprise_at(j: Any, x: Any, shares: Any, top: Any, logarithm: Any) -> Any:
+    return _surprise(x[j], shares[j], top, logarithm)[0], np.float32(0)
+
+
+_sum_surprises = row_sums(_surprise_at, False)
+
+
+@rule
+def _probabilities_row(row: int, team: Any, n: int, x: Any, shares: Any, out: Any) -> None:
+    line = x[row * n : row * n + n]
+    top, total = softmax_rows.top_and_total(team, line)
+    logarithm = x.dtype.type(softmax_rows.log_total(total))
+    loss = _sum_surprises(team, n, (line, shares[row * n :], top, logarithm))[0]
+    if team[0] == 0:
+        out[row] = loss
+
+
 @primitive
 def _of_probabilities(x: Array, shares: Array) -> Array:
+    if (out := _by_rows(_probabilities_row, x, shares)) is not None:
+        return out
     operands = x, shares, *_top_and_logarithm(x)
     if x.flags.f_contiguous and not x.flags.c_contiguous:
         return fold_over(_EXPECTED_SURPRISE, (0,), x.dtype, *(a.T for a in operands))[0].ravel()
@@ -137,21 +166,12 @@ def softmax_cross_entropy(
     require_last_axis("predictions", predictions, minimum=1)
     batch, classes, check = predictions.shape[:-1], predictions.shape[-1], as_bool("check", check)
     logits = as_float(predictions)
-    # A Fortran-ordered batch is flattened in its own order, so that it need not be copied.
-    flags = detach(logits).flags
-    turn = len(batch) > 1 and flags.f_contiguous and not flags.c_contiguous
-
-    def rows(x: Array, tail: tuple[int, ...]) -> Array:
-        if turn:
-            x = x.transpose((*range(len(batch))[::-1], *range(len(batch), x.ndim)))
-        return x if len(batch) == 1 else x.reshape((math.prod(batch), *tail))
-
     if targets.shape == predictions.shape:
         if ignore_index is not None:
             raise ValueError("ignore_index must be None when targets holds probabilities")
         if check and targets.size and detach(targets).min() < 0:
             refuse_where("targets", detach(targets), targets < 0, "not be negative")
-        function, labels = _of_probabilities, rows(cast(targets, logits.dtype), (classes,))
+        function, labels = _of_probabilities, cast(targets, logits.dtype)
     elif targets.shape == batch:
         require_integers("targets", targets)
         ids = detach(targets)
@@ -160,17 +180,31 @@ def softmax_cross_entropy(
             ids = np.where(counted, ids, 0)
             weights = counted if weights is None else _without(weights, counted)
         if check:
-            bad = (ids < 0) | (ids >= classes)
-            refuse_where("targets", ids, bad, f"hold class ids in [0, {classes})", IndexError)
-        function, labels = _of_classes, rows(cast(ids, np.int64), ())
+            require_in_range("targets", ids, classes)
+        function, labels = _of_classes, cast(ids, _INT64)
     else:
         raise ValueError(
             f"targets must have shape {batch} (class ids) or {predictions.shape} (probabilities), "
             f"got {targets.shape}"
         )
-    flat = rows(logits, (classes,))
-    each = function(flat, labels) if len(flat) else flat[:, 0]
-    return reduce(each.reshape(batch[::-1]).T if turn else each.reshape(batch), weights, reduction)
+    return reduce(_each_example(function, logits, labels), weights, reduction)
+
+
+def _each_example(function: Any, logits: Array, labels: Array) -> Array:
+    """Call `function` with the batch as one axis."""
+    if not logits.size:
+        return logits[..., 0]
+    if logits.ndim == 2:
+        return function(logits, labels)
+    flags, axes = detach(logits).flags, logits.ndim - 1
+    # A Fortran-ordered batch is flattened in its own order, so that it need not be copied.
+    if turn := flags.f_contiguous and not flags.c_contiguous:
+        logits, labels = (
+            x.transpose((*range(axes)[::-1], *range(axes, x.ndim))) for x in (logits, labels)
+        )
+    each = function(*(x.reshape((-1, *x.shape[axes:])) for x in (logits, labels)))
+    each = each.reshape(logits.shape[:-1])
+    return each.T if turn else each
 
 
 def _without(weights: Array, counted: Array) -> Array:

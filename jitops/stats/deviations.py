@@ -17,7 +17,7 @@ import numpy as np
 from jitops._core.broadcast import Shape
 from jitops._core.compile import FUSE, rule
 from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array, array_module
+from jitops._core.kinds import Array
 from jitops._core.layout import dense
 from jitops.stats.arrange import SHORT, reduction
 from jitops.stats.fold_loops import Fold
@@ -80,6 +80,12 @@ def _weighted_deviation(x: Any, pivot: Any, weight: Any, skip_nan: bool, correct
 
 
 @rule
+def _weighted_value(x: Any, weight: Any, skip_nan: bool) -> Any:
+    linear, _, w = _weighted_deviation(x, f64(0), weight, skip_nan, 0.0)
+    return linear, w
+
+
+@rule
 def _weighted_finish(
     sums: Any, count: int, x: Any, pivot: Any, weight: Any, skip_nan: bool, correction: Any
 ) -> Any:
@@ -96,6 +102,9 @@ def _shifted(x: Any, shift: Any) -> Any:
 _AROUND_FIRST = Fold(_deviation, 2, _NANS, _finish, pinned=1)
 _AROUND_FIRST_INTEGER = Fold(_integer_deviation, 2, _NANS, _finish, pinned=1)
 _AROUND = Fold(_deviation, 2, _NANS, _finish)
+_WEIGHTED_MEAN = Fold(
+    _weighted_value, 2, (math.nan,), rule(lambda sums, count, x, w, skip: (sums[0] / sums[1],))
+)
 _WEIGHTED = Fold(_weighted_deviation, 3, (*_NANS, 0.0), _weighted_finish)
 SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0))
 
@@ -168,11 +177,10 @@ def spread(statistic: Array, shape: Shape, tail: Shape) -> Array:
 
 
 def weighted_moments(
-    x: Array, weights: Array, axes: Shape, skip_nan: bool, correction: float
+    x: Array, weights: Array, axes: Shape, skip_nan: bool, correction: float, dtype: Any
 ) -> tuple[Array, ...]:
-    """The mean, the variance and the total weight, in float64. `weights` may be None."""
+    """The mean, the variance and the total weight. `weights` may be None."""
     # No element is a safe pivot here, as any may be left out: the first pass only finds the mean.
-    rest = (1.0 if weights is None else weights, skip_nan, correction)
-    origin = array_module(x).zeros(reduction(x.shape, axes).kept)
-    mean = fold_over(_WEIGHTED, axes, f64, x, origin, *rest)[0]
-    return fold_over(_WEIGHTED, axes, f64, x, mean, *rest)
+    x, weights = dense(x), 1.0 if weights is None else weights
+    (mean,) = fold_over(_WEIGHTED_MEAN, axes, f64, x, weights, skip_nan)
+    return fold_over(_WEIGHTED, axes, dtype, x, mean, weights, skip_nan, correction)

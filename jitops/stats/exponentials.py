@@ -52,7 +52,7 @@ _SOFTMAX_TOTAL = Fold(rows.softmax_term, 1, (0.0,))
 _LOG_SOFTMAX_TOTAL = Fold(rows.log_softmax_term, 1, (0.0,))
 
 
-def _by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Array:
+def by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Array:
     """The result of a row's algorithm, or None if the groups of dense `x` are not suitable rows."""
     _, _, n, trailing = reduction(x.shape, axes)
     if not (x.size and trailing and rows_suffice(x, x.size // n)):
@@ -70,7 +70,7 @@ def top_and(fold: Fold, x: Array, axes: Shape) -> tuple[Array, Array]:
 def scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
     """The softmax times `scale`, which has a factor for each group or is None."""
     x = dense(x)
-    if (out := _by_rows(rows.softmax_row, x, scale, axes, x.shape)) is not None:
+    if (out := by_rows(rows.softmax_row, x, scale, axes, x.shape)) is not None:
         return out
     top, factor = top_and(_INVERSE, x, axes)
     factor = factor if scale is None else factor * scale
@@ -78,7 +78,7 @@ def scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
 
 
 def _fused_gradient(total: Fold, gradient: Any, y: Array, g: Array, axes: Shape) -> Array:
-    if (out := _by_rows(rows.gradient_row(total.term, gradient), y, g, axes, y.shape)) is not None:
+    if (out := by_rows(rows.gradient_row(total.term, gradient), y, g, axes, y.shape)) is not None:
         return out
     (sums,) = fold_over(total, axes, y.dtype, y, g)
     return map_rule(gradient, y.shape, y.dtype, y, g, sums, cost=_EXP_COST)
@@ -99,7 +99,7 @@ def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
 @primitive
 def _log_softmax(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
-    if (out := _by_rows(rows.log_softmax_row, x, None, axes, x.shape)) is not None:
+    if (out := by_rows(rows.log_softmax_row, x, None, axes, x.shape)) is not None:
         return out
     return map_rule(rows.log_probability, x.shape, x.dtype, x, *top_and(LOG_TOTAL, x, axes))
 
@@ -113,7 +113,7 @@ def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array
 @primitive
 def _logsumexp(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
-    out = _by_rows(rows.logsumexp_row, x, None, axes, reduction(x.shape, axes).kept)
+    out = by_rows(rows.logsumexp_row, x, None, axes, reduction(x.shape, axes).kept)
     return top_and(_LOGSUMEXP, x, axes)[1] if out is None else out
 
 

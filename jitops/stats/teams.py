@@ -73,9 +73,11 @@ def join_team(teams: int, lanes: int) -> Any:
     return min(index >> lowest_bit(lanes), teams - 1), (index & (lanes - 1), lanes)
 
 
-@functools.cache
 def team_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, int], Any]:
-    """A rule that a whole block calls, giving each thread the `combine` of its team's float64s."""
+    """A rule that a whole block calls, giving each thread the `combine` of its team's float64s.
+
+    Each rule that calls one needs its own: a shared array does not link into a kernel twice.
+    """
 
     @rule
     def across_team(value: Any, lanes: int) -> Any:
@@ -99,7 +101,7 @@ def team_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, int], Any
     return across_team
 
 
-_team_sum, _team_max = team_reducer(plus), team_reducer(larger)
+_team_max = team_reducer(larger)
 
 
 @functools.cache
@@ -108,6 +110,7 @@ def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
 
     Unless they are a `pair`, the second is of no interest. The first of `args` is prefetched.
     """
+    team_sum = team_reducer(plus)
 
     @rule
     def sums(team: Any, n: int, args: Any) -> Any:
@@ -124,7 +127,7 @@ def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
             u, v = term(np.uint64(j), *args)
             first, second = first + u, second + v
             j += lanes
-        return _team_sum(first, lanes), _team_sum(second, lanes) if pair else second
+        return team_sum(first, lanes), team_sum(second, lanes) if pair else second
 
     def on_cpu(team: Any, n: int, args: Any) -> Any:
         first = second = np.float64(0)

@@ -44,9 +44,9 @@ _moments.defvjp(_moments_gradient)
 
 @primitive
 def _weighted_moments(
-    x: Array, weights: Array, *, axes: Shape, skip_nan: bool, correction: float
+    x: Array, weights: Array, *, axes: Shape, skip_nan: bool, correction: float, dtype: Any
 ) -> tuple[Array, ...]:
-    return weighted_moments(x, weights, axes, skip_nan, correction)
+    return weighted_moments(x, weights, axes, skip_nan, correction, dtype)
 
 
 @_weighted_moments.defvjp_joint
@@ -60,6 +60,7 @@ def _weighted_gradients(
     axes: Shape,
     skip_nan: bool,
     correction: float,
+    dtype: Any,
 ) -> Any:
     mean, var, total = out
     # What was left out, a whole group included, gets a gradient of 0 and spreads no NaN.
@@ -86,15 +87,23 @@ def kept_moments(
     x: Array, weights: Array, axes: Shape, skip_nan: bool, correction: float, dtype: Any
 ) -> tuple[Array, ...]:
     """The mean and variance with `axes` kept, in `dtype` or wider; then any total weight."""
+    if isinstance(x, Traced) or isinstance(weights, Traced):
+        dtype = f64  # the gradient subtracts the mean, so it needs the digits that float32 drops
     if weights is None and not skip_nan:
-        # The gradient subtracts the mean from x, so it needs the digits that float32 would drop.
-        dtype = f64 if isinstance(x, Traced) else dtype
+        if detach(x).flags.c_contiguous:
+            return _moments(x, axes=axes, correction=correction, dtype=dtype)
         return in_memory_order(_moments, x, axes=axes, correction=correction, dtype=dtype)
     if weights is not None:
         require_broadcast("weights", weights.shape, x.shape)
         weights = with_ndim(weights, x.ndim)
     return in_memory_order(
-        _weighted_moments, x, weights, axes=axes, skip_nan=skip_nan, correction=correction
+        _weighted_moments,
+        x,
+        weights,
+        axes=axes,
+        skip_nan=skip_nan,
+        correction=correction,
+        dtype=dtype,
     )
 
 

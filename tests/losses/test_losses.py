@@ -133,7 +133,7 @@ X = np.zeros((2, 3))
         (
             lambda: losses.softmax_cross_entropy(X, [0, 3]),
             IndexError,
-            r"targets.*\[0, 3\).*3 at \(1,\)",
+            r"targets\[1\] must be in \[0, 3\), got 3",
         ),
         (lambda: losses.softmax_cross_entropy(X, [-1, 0]), IndexError, "got -1"),
         (
