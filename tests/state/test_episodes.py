@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import jitops as jo
 
@@ -61,3 +62,14 @@ def test_refused_calls(device, refused, rng):
     for length in (-1, 3):
         with refused(buffer, ValueError, rf"lengths must be in \[0, 2\].*got {length}"):
             buffer.replace(device.put(steps(rng, 1, 2)), [length], [0])
+
+
+@pytest.mark.parametrize("rows", [1, [1]])
+def test_replacing_one_row_from_a_longer_padded_episode(device, rows):
+    buffer = jo.state.EpisodeBuffer((np.zeros(2), False), 2, 3, device=device.name)
+    steps = np.where(np.arange(5)[:, None] < 2, 7.0, [np.nan] * 2), np.ones(5, bool)
+    steps = tuple(x.reshape(np.shape(rows) + x.shape) for x in steps)
+    buffer.replace(device.put(steps), 2, rows)
+    (values, flags), lengths = device.get(buffer.read())
+    assert values[..., 0].tolist() == [[0, 0, 0], [7, 7, 0]] and lengths.tolist() == [0, 2]
+    assert flags.tolist() == [[False] * 3, [True, True, False]]
