@@ -60,10 +60,12 @@ def _tile_rules(metric: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         The cores are compared without a branch, so that their loads overlap.
         """
         near = found = np.uint32(0)
-        for bit in range(WARP):
+        bit = WARP
+        while bit:  # NVVM makes slow code of a `range`
+            bit -= 1
             k = u64(WARP * word + bit)
             meet = cores_meet(mine[0], (cores[k, 0], cores[k, 1], cores[k, 2], cores[k, 3]))
-            near = np.uint32(near | (np.uint32(1 << bit) if meet else np.uint32(0)))
+            near = np.uint32(near + near + np.uint32(meet))
         near = np.uint32(near & np.uint32((1 << min(size - WARP * word, WARP)) - 1))
         boxes, bound, offset = problem[0], problem[5], problem[6]
         while near:
