@@ -18,7 +18,8 @@ from jitops.regions.numbering import dtype_for
 from jitops.regions.pack import in_strips, pack_strips
 from jitops.regions.reorder import reorder
 from jitops.regions.vectors import (
-    RUNS_AHEAD,
+    MASKS,
+    SPREADS,
     copy_within,
     differ,
     differ_from,
@@ -203,9 +204,10 @@ def _paint(lo: int, hi: int, first: int, last: int, planes: Any, table: Any, out
                 run += I64(starts >> U(k) & ONE)
                 out[at + k] = table[run] if found >> U(k) & ONE else 0
             break
-        for k in range(0, 64, 8):
-            byte = I64(starts >> U(k)) & 255
-            paint_eight(out, at + k, table, run + (byte & 1), RUNS_AHEAD, 8 * byte, found >> U(k))
+        for eighth in range(8):
+            k = 8 * eighth
+            byte, mask = I64(starts >> U(k)) & 255, MASKS + 8 * (I64(found >> U(k)) & 255)
+            paint_eight(out, at + k, table, run + (byte & 1), SPREADS, 8 * byte, mask)
             run += popcount(byte)
 
 

@@ -14,10 +14,14 @@ from numba.extending import intrinsic
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
-# For each byte of run starts: how many runs after the first element's each element lies.
-RUNS_AHEAD = np.array(
-    [[(byte & (2 << k) - 2).bit_count() for k in range(8)] for byte in range(256)], np.uint8
+# Eight entries for each byte of run starts: how many runs after the first element's each element
+# lies. Then eight for each byte of foreground: -1 where it is set.
+SPREADS = np.array(
+    [[(byte & (2 << k) - 2).bit_count() for k in range(8)] for byte in range(256)]
+    + [[-(byte >> k & 1) for k in range(8)] for byte in range(256)],
+    np.int8,
 ).ravel()
+MASKS = SPREADS.size // 2
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
@@ -89,25 +93,22 @@ def copy_within(typing: Any, array: Any, to: Any, start: Any) -> Any:
 
 @intrinsic
 def paint_eight(
-    typing: Any, out: Any, at: Any, table: Any, run: Any, ahead: Any, start: Any, bits: Any
+    typing: Any, out: Any, at: Any, table: Any, run: Any, spreads: Any, ahead: Any, mask: Any
 ) -> Any:
-    """``out[at + k] = table[run + ahead[start + k]]`` where bit `k` is set, else 0, for k < 8.
+    """``out[at + k] = table[run + spreads[ahead + k]] & spreads[mask + k]``, for k < 8.
 
     It reads ``table[run : run + 8]``.
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         choices = _load(context, builder, table, args[2], args[3], 8)
-        lanes = ir.VectorType(_I32, 8)
-        picks = builder.zext(_load(context, builder, ahead, args[4], args[5], 8), lanes)
-        picked = zeros = choices.type(None)
+        picks, keep = (_load(context, builder, spreads, args[4], i, 8) for i in args[5:])
+        picks, picked = builder.zext(picks, ir.VectorType(_I32, 8)), choices.type(None)
         for lane in map(_I32, range(8)):  # becomes one permutation where the CPU has it
             choice = builder.extract_element(choices, builder.extract_element(picks, lane))
             picked = builder.insert_element(picked, choice, lane)
-        flags = _splat(builder, builder.trunc(args[6], _I32), 8)
-        flags = builder.and_(flags, lanes([1 << k for k in range(8)]))
-        painted = builder.select(builder.icmp_unsigned("!=", flags, lanes(None)), picked, zeros)
+        painted = builder.and_(picked, builder.sext(keep, choices.type))
         builder.store(painted, _address(context, builder, out, args[0], args[1], 8), align=1)
 
     index = types.int64
-    return types.void(out, index, table, index, ahead, index, types.uint64), build
+    return types.void(out, index, table, index, spreads, index, index), build
