@@ -22,7 +22,7 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
     # What the CPU runs only for larger inputs.
     share_out(NO_GROUPS, 1, np.empty(0, np.uint16))
     for width in (4, 5):
-        lay_out(np.ones((UNSORTED_UP_TO + 1, width), dtype), NO_GROUPS)
+        lay_out(np.ones((1, width), dtype), np.zeros(UNSORTED_UP_TO + 1, np.int64), NO_GROUPS)
 
     few, scores, turned = many[:2], put(np.ones(2, dtype)), put(np.ones((2, 5), dtype))
     ops.rotated_nms(turned, scores, 0.5)

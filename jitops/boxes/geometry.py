@@ -37,7 +37,7 @@ def either_way(measure: Callable[..., Any]) -> Callable[..., Any]:
 
     @rule
     def with_corners(a: Any, b: Any, offset: Any) -> Any:
-        return measure(corners(a), corners(b), offset)
+        return measure(corners(a), corners(b), like(a[0], offset))
 
     return with_corners
 

@@ -20,7 +20,6 @@ from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
-from jitops.boxes.arguments import rounded
 from jitops.boxes.arithmetic import i64, reader, u64
 
 _STRIP = 16  # rows of the result that a CUDA thread fills from one box in its registers
@@ -142,13 +141,6 @@ def _apply_rule(
     return [next(gradients) if need else None for need in needed]
 
 
-@functools.lru_cache(maxsize=256)
-def _typed(options: Any, dtype: np.dtype[Any]) -> Any:
-    if type(options) is tuple:
-        return tuple(rounded(number, dtype) for number in options)
-    return rounded(options, dtype)
-
-
 def apply(
     formula: Formula,
     a: Array,
@@ -160,16 +152,16 @@ def apply(
 ) -> Array:
     """`formula` on the broadcast rows of `a` and `b`, or on all pairs of their last rows.
 
-    `options`, a number or a tuple of them, reach it in the result's dtype. A formula of one box
-    is given the same array twice.
+    `options` is a Python number or a tuple of floats, which the formula rounds to the boxes'
+    precision. A formula of one box is given the same array twice.
     """
-    dtype = float_dtype(a.dtype, b.dtype)
-    if not a.dtype == b.dtype == dtype:
+    if a.dtype != b.dtype or a.dtype.kind != "f":
+        dtype = float_dtype(a.dtype, b.dtype)
         a, b = (cast(a, dtype),) * 2 if b is a else (cast(a, dtype), cast(b, dtype))
     own = -2 if pairwise else -1
-    if a.shape[:own] != b.shape[:own]:
+    if b is not a and a.shape[:own] != b.shape[:own]:
         kind = "batch axes" if pairwise else "rows"
         shapes = {f"the {kind} of {k}": x.shape[:own] for k, x in zip(names, (a, b), strict=True)}
         batch = common_shape(**shapes)
         a, b = (np.broadcast_to(x, batch + x.shape[own:]) for x in (a, b))
-    return _apply(a, b, formula=formula, options=_typed(options, dtype), pairwise=pairwise)
+    return _apply(a, b, formula=formula, options=options, pairwise=pairwise)

@@ -130,7 +130,7 @@ def _greedy(metric: str) -> Kernel:
 
 def _by_tree(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
     metric, bound, offset, inset = criterion
-    tree = lay_out(boxes.take(rows, 0), groups)
+    tree = lay_out(boxes, rows, groups)
     return tree[2][: _greedy(metric)(bound, offset, inset, limit, *tree)]
 
 

@@ -8,6 +8,7 @@ from jitops._core.checks import as_bool, one_of
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
+from jitops._core.scalar import like
 from jitops.boxes.arguments import as_boxes, as_offset
 from jitops.boxes.geometry import METRICS, area, corners, either_way, intersection
 from jitops.boxes.mapping import Formula, apply
@@ -16,7 +17,7 @@ from jitops.boxes.rotated import rotated_iou
 
 @rule
 def _area(box: Any, _: Any, offset: Any) -> Any:
-    return area(corners(box), offset)
+    return area(corners(box), like(box[0], offset))
 
 
 _AREA, _INTERSECTION = Formula(_area), Formula(either_way(intersection))

@@ -112,9 +112,9 @@ def soften(
         raise nan_error(f"row {bad}")
     scores, kept = scores[order], np.empty(min(len(order), limit), np.int64)
     if len(kept):
-        boxes, groups = boxes.take(order, 0), NO_GROUPS if groups is None else groups[order]
+        groups = NO_GROUPS if groups is None else groups[order]
         ranking = scores, order, scores.copy(), np.arange(len(order))  # sorted, so a heap already
-        args = test[1:], (sigma, float(floor)), ranking, lay_out(boxes, groups)
+        args = test[1:], (sigma, float(floor)), ranking, lay_out(boxes, order, groups)
         kept = kept[: _soften_cpu(test.metric)(*args, kept)]
     return order[kept], scores[kept]
 

@@ -108,8 +108,7 @@ def box_convert(boxes: Array, in_format: str, out_format: str) -> Array:
 
 @rule
 def _clip(box: Any, _: Any, ends: Any) -> Any:
-    right, bottom = ends
-    zero = like(right, 0)
+    zero, right, bottom = like(box[0], 0.0), like(box[0], ends[0]), like(box[0], ends[1])
     x1, x2 = clamp(box[0], zero, right), clamp(box[2], zero, right)
     return x1, clamp(box[1], zero, bottom), x2, clamp(box[3], zero, bottom)
 
@@ -129,8 +128,14 @@ def _centred(box: Any, offset: Any) -> Any:
 
 
 @rule
+def _six_like(x: Any, numbers: Any) -> Any:
+    a, b, c, d, e, f = numbers
+    return like(x, a), like(x, b), like(x, c), like(x, d), like(x, e), like(x, f)
+
+
+@rule
 def _encode(anchor: Any, target: Any, options: Any) -> Any:
-    wx, wy, ww, wh, offset, smallest = options
+    wx, wy, ww, wh, offset, smallest = _six_like(anchor[0], options)
     ax, ay, aw, ah = _centred(anchor, offset)
     x, y, w, h = _centred(target, offset)
     aw, ah = select(aw < smallest, smallest, aw), select(ah < smallest, smallest, ah)
@@ -139,7 +144,7 @@ def _encode(anchor: Any, target: Any, options: Any) -> Any:
 
 @rule
 def _decode(anchor: Any, delta: Any, options: Any) -> Any:
-    wx, wy, ww, wh, offset, most = options
+    wx, wy, ww, wh, offset, most = _six_like(anchor[0], options)
     ax, ay, aw, ah = _centred(anchor, offset)
     dw, dh = delta[2] / ww, delta[3] / wh
     w, h = aw * exp(select(dw > most, most, dw)), ah * exp(select(dh > most, most, dh))
@@ -194,7 +199,7 @@ def _as_weights(weights: Any) -> Sequence[float]:
 def encode(anchors: Array, targets: Array, weights: Any, offset: int, smallest: float) -> Array:
     """`encode_boxes`, with no side of an anchor taken to be under `smallest`."""
     anchors, targets = as_boxes("anchors", anchors), as_boxes("targets", targets)
-    options = (*_as_weights(weights), as_offset(offset), smallest)
+    options = (*_as_weights(weights), float(as_offset(offset)), smallest)
     return apply(_ENCODE, anchors, targets, options, names=("anchors", "targets"))
 
 
@@ -266,5 +271,5 @@ def decode_boxes(
     """
     anchors, deltas = as_boxes("anchors", anchors), as_boxes("deltas", deltas)
     most = math.inf if max_exponent is None else as_real("max_exponent", max_exponent)
-    options = (*_as_weights(weights), as_offset(offset), most)
+    options = (*_as_weights(weights), float(as_offset(offset)), most)
     return apply(_DECODE, anchors, deltas, options, names=("anchors", "deltas"))

@@ -23,9 +23,10 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.kinds import Array
 from jitops._core.prefetch import prefetch_row
 from jitops._core.scalar import like, lowest_bit
+from jitops._core.threads import run_ranges
 from jitops.boxes.arithmetic import greater, i64, lesser, u64
 from jitops.boxes.criterion import core_rule
-from jitops.boxes.lanes import LANES, at_most, least
+from jitops.boxes.lanes import LANES, at_most, least, on_stack
 from jitops.boxes.ranking_cpu import sort_keys
 
 NO_GROUPS = np.empty(0, np.int64)
@@ -34,6 +35,7 @@ UNSORTED_UP_TO = 512  # boxes, among which a search is cheaper than sorting them
 _NODE = 6 * LANES
 _GROUP_BITS, _SIZE_BITS, _AXIS_BITS = 16, 2, 16
 _SAMPLES = 32
+_SAMPLE_SIZE = 3 * _SAMPLES
 
 
 @rule
@@ -74,24 +76,24 @@ def _curve_kernel(rotated: bool) -> Kernel:
         return a + c, b + d, abs(c - a) + abs(d - b)
 
     @kernel
-    def curve_keys(boxes: Any, groups: Any, bits: int, sample: Any, keys: Any) -> None:
+    def curve_keys(lo: int, hi: int, boxes: Any, groups: Any, bits: int, keys: Any) -> None:
         """Keys that sort by group, then by class of size, then along the curve, then by row."""
-        n, taken = len(keys), 0
-        for k in range(_SAMPLES):  # an insertion sort of each column
+        n, taken, sample = len(keys), 0, on_stack(boxes, _SAMPLE_SIZE)
+        sample[0] = sample[1] = sample[2] = 0
+        for k in range(_SAMPLES):  # an insertion sort of each of three columns
             found = place(boxes, k * n // _SAMPLES)
             if math.isfinite(found[0] + found[1]) and found[2] > 0:
                 for axis in range(3):
-                    at = taken
-                    while at and sample[axis, at - 1] > found[axis]:
-                        sample[axis, at] = sample[axis, at - 1]
-                        at -= 1
-                    sample[axis, at] = found[axis]
+                    at = 3 * taken + axis
+                    while at > axis and sample[at - 3] > found[axis]:
+                        sample[at] = sample[at - 3]
+                        at -= 3
+                    sample[at] = found[axis]
                 taken += 1
         # Quantiles, so that a few outliers cannot squeeze the other boxes into one cell.
-        low = taken // 8
-        high = max(taken - 1 - low, 0)
-        span = greater(sample[0, high] - sample[0, low], sample[1, high] - sample[1, low])
-        left, top, small = sample[0, low] - span, sample[1, low] - span, sample[2, low]
+        low, high = 3 * (taken // 8), 3 * max(taken - 1 - taken // 8, 0)
+        span = greater(sample[high] - sample[low], sample[high + 1] - sample[low + 1])
+        left, top, small = sample[low] - span, sample[low + 1] - span, sample[low + 2]
         free = 63 - bits - _SIZE_BITS - (_GROUP_BITS if len(groups) else 0)
         axis_bits = min(free // 2, _AXIS_BITS)
         zero, last = like(span, 0), like(span, (1 << axis_bits) - 1)
@@ -101,37 +103,46 @@ def _curve_kernel(rotated: bool) -> Kernel:
             like(span, 24) * small,
             like(span, 96) * small,
         )
-        for row in range(n):
+        for row in range(lo, hi):
             x, y, size = place(boxes, row)
             column = np.int32(lesser(greater((x - left) * scale, zero), last))
             line = np.int32(lesser(greater((y - top) * scale, zero), last))
             kind = i64(size > large) + i64(size > larger) + i64(size > largest)
             cell = i64(_spread(column)) << 1 | i64(_spread(line))
             keys[u64(row)] = (kind << 2 * axis_bits | cell) << bits | row
-        for row in range(len(groups)):
+        for row in range(lo, hi if len(groups) else lo):
             keys[u64(row)] |= _bucket(groups, row) << bits + 2 * axis_bits + _SIZE_BITS
 
     return curve_keys
 
 
-def lay_out(boxes: Array, groups: Array) -> tuple[Array, Array, Array, Array, Array, int]:
-    """The parts of a tree, for `build_rule`'s rule to fill.
+def _take(boxes: Array, rows: Array) -> Array:
+    out = np.empty((len(rows), boxes.shape[1]), boxes.dtype)
+    run_ranges(lambda lo, hi: boxes.take(rows[lo:hi], 0, out[lo:hi], "clip"), len(rows), out.size)
+    return out
 
-    They are the flat boxes, their groups and their original rows, all in the order of the slots
-    so that neighbours share cache lines; room for the bounds and the links; and the first slot.
+
+def lay_out(
+    boxes: Array, ranked: Array, groups: Array
+) -> tuple[Array, Array, Array, Array, Array, int]:
+    """The parts of a tree over ``boxes[ranked]``, for `build_rule`'s rule to fill.
+
+    They are the flat boxes, their groups and their ranks, all in the order of the slots so that
+    neighbours share cache lines; room for the bounds and the links; and the first slot.
     """
-    n, first = len(boxes), 1
+    n, first = len(ranked), 1
     while (LANES - 1) * first + 1 < n:
         first = LANES * first + 1
     nodes = (first + n + LANES - 2) // LANES
     if n <= UNSORTED_UP_TO:
-        rows = np.arange(n)
+        boxes, rows = boxes.take(ranked, 0), np.arange(n)
     else:
-        rows, sample = np.empty(n, np.int64), np.zeros((3, _SAMPLES), boxes.dtype)
-        _curve_kernel(boxes.shape[1] == 5)(boxes.ravel(), groups, n.bit_length(), sample, rows)
+        boxes, rows = _take(boxes, ranked), np.empty(n, np.int64)
+        keys = _curve_kernel(boxes.shape[1] == 5)
+        run_ranges(keys, n, 4 * n, boxes.ravel(), groups, n.bit_length(), rows)
         sort_keys(rows)
         rows &= (1 << n.bit_length()) - 1
-        boxes, groups = boxes.take(rows, 0), groups[rows] if len(groups) else groups
+        boxes, groups = _take(boxes, rows), groups[rows] if len(groups) else groups
     bounds, links = np.empty(nodes * _NODE, boxes.dtype), np.empty(2 * (nodes + n), np.int64)
     return boxes.ravel(), groups, rows, bounds, links, first
 

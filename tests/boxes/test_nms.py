@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import jitops as jo
 from benchmarks.boxes import SCENES
-from jitops.boxes import nms_cpu, ranking_cpu, tree
+from jitops._core import threads as pool
+from jitops.boxes import nms_cpu, tree
 from jitops.boxes._warmup import warm_up
 from tests.boxes import reference
 from tests.boxes.reference import REAL_SETS, detections, published, rotated_scene, scene
@@ -308,8 +309,8 @@ def test_warming_up_reaches_the_kernels_of_large_inputs(rng):
 
 
 @pytest.mark.parametrize("count", [2, 5])
-def test_sorting_on_several_threads(count, rng, monkeypatch):
-    monkeypatch.setattr(ranking_cpu, "_SORT_COST", 10**6)
+def test_sorting_and_laying_out_on_several_threads(count, rng, monkeypatch):
+    monkeypatch.setattr(pool, "GRAIN", 2)
     with threads(count):
         for n in (1, 2, 3, 700):
             check(Device("cpu"), *scene(rng, n, dtype=f32), 0.3)
