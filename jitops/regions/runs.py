@@ -135,12 +135,11 @@ def runs_of_index(labels: Array, index: Array, *, c_order: bool = False) -> tupl
 
     A label that is absent has a slot and no runs.
     """
-    xp = array_module(labels)
     wanted, rows = slots_of(dense(as_numbers(index)))
-    runs = runs_of(labels, None if (wanted == 0).any() else 0, c_order=c_order)
+    runs = runs_of(labels, None if np.count_nonzero(wanted) < len(wanted) else 0, c_order=c_order)
     starts, ends, places = runs.starts, runs.ends, places_in(wanted, runs.ids)
     slots = places[runs.slots]
-    if (places < 0).any():
-        kept = xp.flatnonzero(slots >= 0)
+    if np.count_nonzero(places < 0):
+        (kept,) = (slots >= 0).nonzero()
         starts, ends, slots = starts[kept], ends[kept], slots[kept]
     return Runs(starts, ends, slots, wanted, runs.shape, runs.backwards), rows

@@ -121,13 +121,15 @@ def places_in(rising: Array, values: Array) -> Array:
     xp = array_module(values)
     if not rising.size:
         return xp.full(values.size, -1, np.int64)
-    with np.errstate(all="ignore"):
-        cast = values.astype(rising.dtype)
-        places = xp.minimum(xp.searchsorted(rising, cast), rising.size - 1)
-        found = rising[places] == cast
-        if cast.dtype != values.dtype:
-            found &= (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
-    return xp.where(found, places, -1)
+    if values.dtype.kind == rising.dtype.kind and values.itemsize <= rising.itemsize:
+        cast, exact = values.astype(rising.dtype, copy=False), None
+    else:
+        with np.errstate(all="ignore"):
+            cast = values.astype(rising.dtype)
+            exact = (cast.astype(values.dtype) == values) & ((cast < 0) == (values < 0))
+    places = xp.minimum(xp.searchsorted(rising, cast), rising.size - 1)
+    found = rising[places] == cast
+    return xp.where(found if exact is None else found & exact, places, -1)
 
 
 def exact_ids(index: Any) -> Any:

@@ -26,7 +26,6 @@ _OF_IMAGE = (*_IMAGE_DEFAULTS, "median", "argmin", "argmax", "weighted_centroid"
 _NEED_EXTREMES = frozenset({"min", "max", "median", "argmin", "argmax"})
 _ON_REQUEST = frozenset(_OF_IMAGE) - frozenset(_IMAGE_DEFAULTS)
 _PROPERTIES = dict.fromkeys(("label", *_OF_SHAPE, *_OF_IMAGE))
-_OF_SHAPE_ALONE = frozenset(_OF_SHAPE)
 
 
 def check_labels(labels: Array) -> Array:
@@ -59,9 +58,8 @@ def _measure_image(runs: Runs, image: Array, names: Set[str], dtype: Any) -> dic
     pixels = intensity.pixels_of(detach(image), runs)
     with np.errstate(all="ignore"):
         if "weighted_centroid" in names:
-            found["weighted_centroid"] = _as_block(
-                np.divide(*intensity.first_moments(pixels, runs))
-            )
+            weighted, masses = intensity.first_moments(pixels, runs)
+            found["weighted_centroid"] = _as_block(weighted / masses)
         if "median" in names:
             unordered = found["min"] != found["min"]
             found["median"] = cast(np.where(unordered, np.nan, medians(pixels, runs)), dtype)
@@ -80,7 +78,7 @@ def measure(runs: Runs, image: Array, names: Set[str], dtype: Any = np.float64) 
     Each is a dense *block* of shape (columns, slots). The columns count through any axes of
     coordinates, and then through the channels if the property is the image's.
     """
-    found = {} if names <= _OF_SHAPE_ALONE else _measure_image(runs, image, names, dtype)
+    found = {} if names.isdisjoint(_OF_IMAGE) else _measure_image(runs, image, names, dtype)
     if "bbox" in names or "centroid" in names or "covariance" in names:
         found["area"], found["bbox"], found["centroid"] = geometry.extents(runs)
     elif "area" in names:
