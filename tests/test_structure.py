@@ -61,6 +61,19 @@ def test_who_imports_a_library(library, allowed):
     assert users == allowed
 
 
+def test_only_the_core_branches_on_the_kind_of_array():
+    kinds = {"np", "np.ndarray", "ndarray", "NUMPY", "CUPY", "TORCH", "JAX"}
+    found = [
+        f"{path}:{node.lineno}"
+        for path, source in SOURCES.items()
+        if path.parts[1] != "_core"
+        for node in ast.walk(source)
+        if (isinstance(node, ast.Compare) and kinds & set(map(ast.unparse, node.comparators)))
+        or (isinstance(node, ast.Name) and node.id == "is_cupy")
+    ]
+    assert not found
+
+
 @pytest.mark.slow
 def test_importing_compiles_nothing_and_loads_no_framework():
     program = """

@@ -39,6 +39,11 @@ _CONSTANT, _NUMBER, _KEEP_HALF, _TEXT = map(
 )
 
 
+def is_plain(x: Any) -> bool:
+    """Whether `x` is an array that needs no crossing."""
+    return type(x) is ndarray and x.dtype in PLAIN_DTYPES
+
+
 def _named(name: str, error: TypeError) -> TypeError:
     return TypeError(f"{name} {error}")
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from jitops._core import devices
-from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
+from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role, is_plain
 from jitops._core.devices import CPU
 from jitops._core.kinds import NUMPY, Array, Traced, kind_of
 from jitops._core.tree import map_named
@@ -54,14 +54,13 @@ def _passes(value: Any, role: int) -> bool:
     if type(value) is not tuple or not role & (_TUPLE | _SEQUENCE):
         return bool(role & _NUMBER) and type(value) in (bool, int, float)
     for item in value:
-        plain = type(item) is ndarray and item.dtype in PLAIN_DTYPES
-        if not (plain or _passes(item, role & _NUMBER)):
+        if not (is_plain(item) or _passes(item, role & _NUMBER)):
             return False
     return True
 
 
 def _holds_plain(x: Any) -> bool:
-    return isinstance(x, Traced) and type(x.array) is ndarray and x.array.dtype in PLAIN_DTYPES
+    return isinstance(x, Traced) and is_plain(x.array)
 
 
 class _Crossing(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -261,6 +262,27 @@ def detach(x: Array) -> Array:
 
 def is_cupy(x: object) -> bool:
     return _BY_TYPE.get(type(x)) is CUPY or (_is(x, "cupy", "ndarray") and kind_of(x) is CUPY)
+
+
+def is_native(x: object) -> bool:
+    """Whether `x` is a NumPy or CuPy array."""
+    return isinstance(x, ndarray) or is_cupy(x)
+
+
+def is_ready(x: object) -> bool:
+    """Whether a variant takes the array `x` as it is. NumPy's subclasses are converted first."""
+    return type(x) is ndarray or is_cupy(x)
+
+
+def ready_on_gpu(values: Iterable[Any]) -> bool:
+    """Whether a CUDA variant takes `values` as they are: numbers, and CuPy arrays on one GPU."""
+    arrays = [x for x in values if type(x) not in NOT_ARRAYS]
+    return all(is_cupy(x) and x.device == arrays[0].device for x in arrays)
+
+
+def constant(x: Any) -> Any:
+    """`x` cut off from whichever library is differentiating it."""
+    return x.detach() if kind_of(x) is TORCH else detach(x)
 
 
 def as_array(x: Any) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from jitops._core.boundary import Boundary, Role
 from jitops._core.compile import built_once
 from jitops._core.dispatch import Variants, eagerly
-from jitops._core.kinds import NOT_ARRAYS, READY_ON_HOST, Traced, is_cupy
+from jitops._core.kinds import NOT_ARRAYS, READY_ON_HOST, Traced, is_native, is_ready, ready_on_gpu
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced
 
@@ -75,38 +75,28 @@ class Primitive(Variants):
     def _record(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
         arrays: list[Any] = []
         parents: list[Any] = []
-        on_host, on_gpu, wanted = False, None, False
+        on_host, wanted = True, False
         for arg in args:
             if isinstance(arg, Variable):
                 array, parent = arg.array, arg._source
                 wanted = wanted or parent is not None
             else:
                 array, parent = arg, None
-            if type(array) is np.ndarray:
-                on_host = True
-            elif type(array) not in NOT_ARRAYS:
-                if is_cupy(array) and (on_gpu is None or array.device == on_gpu):
-                    on_gpu = array.device
-                else:
-                    return eagerly(self._cross, args, options)
+            on_host = on_host and type(array) in READY_ON_HOST
             arrays.append(array)
             parents.append(parent)
+        if not (on_host or ready_on_gpu(arrays)):
+            return eagerly(self._cross, args, options)
         for name, value in options.items():
             if isinstance(value, Traced):
                 raise TypeError(f"{self.__name__} must get a Variable by position, got {name}=")
-        if on_gpu is None:
-            out = self.cpu(*arrays, **options)
-        elif on_host:
-            return self._cross(args, options)  # raises, naming the two
-        else:
-            with on_gpu:
-                out = self.cuda(*arrays, **options)
+        out = self.cpu(*arrays, **options) if on_host else super().__call__(*arrays, **options)
         if not wanted or not recording.get():
             return out
         node = Node(self, arrays, options, out, parents, _user_site())
         if isinstance(out, np.floating):
             out = node.out = np.asarray(out)
-        if type(out) is np.ndarray and out.dtype.kind == "f":
+        if is_native(out) and out.dtype.kind == "f":
             return traced(out, (node, 0))
         several = isinstance(out, tuple)
         results = tuple(map(self._result, out if several else (out,)))
@@ -121,7 +111,7 @@ class Primitive(Variants):
             )
         if isinstance(x, float | np.generic):
             return np.asarray(x)
-        if x is None or isinstance(x, np.ndarray | int) or is_cupy(x):
+        if x is None or isinstance(x, int) or is_native(x):
             return x
         raise TypeError(
             f"{self.__name__} must return a NumPy or CuPy array or a tuple of them, "
@@ -134,9 +124,7 @@ class Primitive(Variants):
         with Boundary(named) as boundary:
             arrays = []
             for name, arg in named:
-                if isinstance(arg, Variable) and not (
-                    type(arg.array) is np.ndarray or is_cupy(arg.array)
-                ):
+                if isinstance(arg, Variable) and not is_ready(arg.array):
                     raise TypeError(
                         f"{name} must hold a NumPy or CuPy array, got {type(arg.array).__name__}"
                     )

@@ -10,11 +10,9 @@ import functools
 import sys
 from typing import Any
 
-import numpy as np
-
 from jitops._core import tree
 from jitops._core.boundary import Boundary
-from jitops._core.kinds import TORCH, Array, array_module, detach
+from jitops._core.kinds import TORCH, Array, detach, is_native
 from jitops.autodiff.tape import Leaf, backpropagate, reachable, replay, unshared
 from jitops.autodiff.variable import Variable, recording, setting, source_of, traced
 
@@ -78,10 +76,7 @@ class _Recording:
             found = backpropagate(seeds, calls, targets, trace=traced if record else None)  # type: ignore[arg-type]
         results = unshared([found.get(leaf) for leaf in self.leaves], [detach(g) for _, g in seeds])
         results = bridge.attach(results, list(saved[len(self.leaves) :]))
-        return [
-            TORCH.wrap(x, saved[0]) if isinstance(x, np.ndarray | array_module(x).ndarray) else x
-            for x in results
-        ]
+        return [TORCH.wrap(x, saved[0]) if is_native(x) else x for x in results]
 
 
 @functools.cache

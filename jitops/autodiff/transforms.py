@@ -16,7 +16,7 @@ from jitops._core import tree
 from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import as_bool, as_int
 from jitops._core.dispatch import eagerly
-from jitops._core.kinds import TORCH, Array, Traced, detach, kind_of
+from jitops._core.kinds import Array, constant, detach, kind_of
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.tape import Leaf, backpropagate, is_float, reachable, unshared
 from jitops.autodiff.variable import recording, seed_for, setting, source_of, traced, transforming
@@ -280,10 +280,4 @@ def stop_gradient(x: Any) -> Any:
     >>> jo.grad(lambda x: x * jo.stop_gradient(x))(3.0)
     array(3.)
     """
-
-    def constant(leaf: Any) -> Any:
-        if isinstance(leaf, Traced):
-            return leaf.array
-        return leaf.detach() if kind_of(leaf) is TORCH else leaf
-
     return tree.map_leaves(constant, x)

@@ -14,7 +14,7 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.registry import cpu_target
 
-from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role
+from jitops._core.boundary import Boundary, Role, is_plain
 from jitops._core.checks import common_shape
 from jitops._core.compile import built_once, kernel, rule
 from jitops._core.dispatch import eagerly, to_device
@@ -227,7 +227,7 @@ class Elementwise:
             bound.apply_defaults()
             args = bound.args
         for x in args:
-            if not (x.dtype in PLAIN_DTYPES if type(x) is np.ndarray else type(x) in (int, float)):
+            if not (is_plain(x) or type(x) in (int, float)):
                 return eagerly(self._cross, args)
         return self._compute(*args)
 
