@@ -53,7 +53,7 @@ def _variance(scatter: Any, count: Any, correction: Any) -> Any:
 
 
 @rule(fastmath=FUSE)
-def _deviation(x: Any, pivot: Any, correction: Any) -> Any:
+def deviation(x: Any, pivot: Any, correction: Any) -> Any:
     d = f64(x) - usable(pivot)
     return d, d * d
 
@@ -99,9 +99,9 @@ def _shifted(x: Any, shift: Any) -> Any:
     return d, d * d
 
 
-_AROUND_FIRST = Fold(_deviation, 2, _NANS, _finish, pinned=1)
+_AROUND_FIRST = Fold(deviation, 2, _NANS, _finish, pinned=1)
 _AROUND_FIRST_INTEGER = Fold(_integer_deviation, 2, _NANS, _finish, pinned=1)
-_AROUND = Fold(_deviation, 2, _NANS, _finish)
+_AROUND = Fold(deviation, 2, _NANS, _finish)
 _WEIGHTED_MEAN = Fold(
     _weighted_value, 2, (math.nan,), rule(lambda sums, count, x, w, skip: (sums[0] / sums[1],))
 )

@@ -122,3 +122,12 @@ def fold_over(fold: Fold, axes: Shape, dtype: Any, x: Array, *others: Any) -> tu
         outs.append(out.ravel())
     _run(x, plan, outs + operands)
     return tuple(results)
+
+
+def fold_stacked(fold: Fold, axes: Shape, x: Array, *others: Any) -> Array:
+    """Like `fold_over` for an `x` that is not empty: its results, stacked, in the dtype of `x`."""
+    _, operands, shapes = flatten((dense(x), *others))
+    plan = _plan(fold, axes, shapes)
+    stack = array_module(x).empty((len(fold.empty), plan.groups), x.dtype)
+    _run(x, plan, [stack[k] for k in range(len(stack))] + operands)
+    return stack.reshape(-1, *plan.kept)

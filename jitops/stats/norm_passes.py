@@ -23,9 +23,18 @@ from jitops._core.loops import map_rule
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
 from jitops.stats.arrange import SHORT, reduction
-from jitops.stats.deviations import ONE_PASS, SHIFTED_SUMS, plain_moments, short_tail, spread
+from jitops.stats.deviations import (
+    ONE_PASS,
+    SHIFTED_SUMS,
+    deviation,
+    mean_and_scatter,
+    plain_moments,
+    short_tail,
+    spread,
+    usable,
+)
 from jitops.stats.fold_loops import Fold
-from jitops.stats.folds import fold_over
+from jitops.stats.folds import fold_over, fold_stacked
 from jitops.stats.linear_maps import linear_map, suits_linear_map
 from jitops.stats.memory import lookahead
 from jitops.stats.teams import lanes_for, launch_teams, power_of_two, rows_suffice
@@ -115,7 +124,19 @@ def _statistic(which: int, like: Any, mean: Any, var: Any, eps: Any) -> Any:
     return f64(high if which == 0 else low) if which < 2 else norm_rows.inverse_deviation(var, eps)
 
 
+@rule
+def _statistics_of_sums(sums: Any, count: int, x: Any, first: Any, eps: Any) -> Any:
+    mean, scatter = mean_and_scatter(usable(first), sums[0], sums[1], f64(count))
+    high, low = norm_rows.split_mean(x, mean, sums[0] / count, usable(first))
+    return f64(high), f64(low), norm_rows.inverse_deviation(scatter / count, eps)
+
+
+_STATISTICS = Fold(deviation, 2, (0.0, 0.0, 0.0), _statistics_of_sums, pinned=1)
+
+
 def _statistics(x: Array, axes: Shape, style: Style) -> Array:
+    if style.centred and style.divisor <= ONE_PASS[x.itemsize] and not short_tail(x.shape, axes):
+        return fold_stacked(_STATISTICS, axes, x, x, style.eps)
     if style.centred:
         mean, var = plain_moments(x, axes, 0.0, f64)
     else:

@@ -125,7 +125,7 @@ def _statistics(row: int, team: Any, geometry: Any, style: Any, x: Any, stats: A
         for slab in range(slabs):
             at = (slab * rows + row) * n
             first, second = _deviation_sums(team, n, (x[at : at + n], pivot))
-            linear, squares = linear + first * centred, squares + second
+            linear, squares = linear + (first if centred else 0.0), squares + second
         mean, scatter = mean_and_scatter(pivot, linear, squares, f64(slabs * n))
     high, low = split_mean(x[0], mean, linear / f64(slabs * n), pivot)
     scale = x.dtype.type(inverse_deviation(scatter / divisor, eps))

@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special
 
 import jitops as jo
+from tests.boxes.reference import upright
 from tests.cases import Case
 
 
@@ -40,13 +41,14 @@ def list_mle(scores, relevance):
     assert scores.ndim == 2
 
     def one(s, r):
-        s = s[sorted(range(len(s)), key=lambda i: -r[i])]
+        s = s[[i for i in sorted(range(len(s)), key=lambda i: -r[i].item()) if s[i] != -np.inf]]
         return sum(special.logsumexp(s[i:]) - s[i] for i in range(len(s)))
 
     return np.array([one(s, r) for s, r in zip(scores, relevance, strict=True)])
 
 
 def iou_loss(a, b):
+    a, b = upright(a), upright(b)
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     common = sides.clip(0).prod(-1)
     areas = sum((x[..., 2:] - x[..., :2]).prod(-1) for x in (a, b))

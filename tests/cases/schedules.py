@@ -17,7 +17,7 @@ def row(name, arguments, reference, label=""):
     return Case(
         f"schedules.{name}",
         lambda rng: (np.arange(120).reshape(8, 15),),
-        reference,
+        lambda steps: reference(np.maximum(steps, 0)),
         call=getattr(jo.schedules, name)(*arguments),
         empty=lambda rng: (np.zeros((0, 3), int),),
         label=label,

@@ -23,7 +23,8 @@ def sufficient_statistics(x, shift, axis):
 
 
 def normalize_moments(counts, mean_ss, variance_ss, shift=0):
-    return shift + mean_ss / counts, variance_ss / counts - (mean_ss / counts) ** 2
+    counts = np.where(counts > 0, counts, np.nan)
+    return shift + mean_ss / counts, np.maximum(variance_ss / counts - (mean_ss / counts) ** 2, 0)
 
 
 def standardize(x, axis, eps=1e-5):

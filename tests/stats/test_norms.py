@@ -258,3 +258,12 @@ X, THREE = np.ones((2, 4, 3)), np.ones(3)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_an_infinite_element_takes_the_whole_length(device, order):
+    x = np.ones((40, 40), order=order)
+    x[0, 1] = np.inf
+    want = np.where(np.arange(40) == 1, np.nan, 0)
+    np.testing.assert_array_equal(device.call(jo.rms_norm, x)[0], want)
+    np.testing.assert_array_equal(device.call(jo.weight_norm, x, np.ones(40))[0], want)
