@@ -10,7 +10,7 @@
   budgets   measure start-up, tiny calls, memory and growth against their limits
   asv       run an asv command: asv continuous main HEAD
   smoke     run each asv benchmark once, to show that it works
-  package   install a wheel and a git URL outside the checkout, and try them
+  package   install a wheel and a git URL outside the checkout, and try them read-only
 
 Further arguments go to the task's command.
 """
@@ -32,11 +32,12 @@ GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
 # Too slow for the manual to run as it builds, or they start processes.
 UNPLOTTED_EXAMPLES = ("main_job", "train_digits", "train_words", "zarr_volume")
 TEST_TORCH = "torch==2.13.0"
+NOBODY = 65534
 
 
-def run(*command, cwd=ROOT, **environment):
-    status = subprocess.call(list(map(str, command)), cwd=cwd, env={**os.environ, **environment})
-    if status:
+def run(*command, cwd=ROOT, user=None, **environment):
+    arguments, settings = list(map(str, command)), {**os.environ, **environment}
+    if status := subprocess.call(arguments, cwd=cwd, user=user, env=settings):
         sys.exit(status)
 
 
@@ -134,6 +135,18 @@ def smoke():
     run(development(), "-m", "benchmarks.smoke")
 
 
+def run_read_only(python, script, folder):
+    """Run `script` where nothing in `folder` can be written, and with that as the home."""
+    script = shutil.copy(script, folder)
+    run("chmod", "-R", "a+rX,a-w", folder)
+    unset = dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], "")
+    try:
+        user = NOBODY if os.getuid() == 0 else None  # permissions do not bind root
+        run(python, "-I", script, cwd=folder, user=user, HOME=str(folder), **unset)
+    finally:
+        run("chmod", "-R", "u+w", folder)
+
+
 def package():
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -142,7 +155,7 @@ def package():
         repository = ROOT.as_uri().replace("file://", "git+file://localhost")  # pip wants a host
         for i, source in enumerate([wheel.as_uri(), repository]):
             python = environment(scratch / f"env{i}", [f"jitops @ {source}"])
-            run(python, "-I", ROOT / "tests" / "installed.py", cwd=scratch)
+            run_read_only(python, ROOT / "tests" / "installed.py", scratch)
             run(python, "-m", "pip", "install", "--quiet", f"jitops[examples] @ {source}")
             run(python, "-I", ROOT / "docs/examples/main_job.py", scratch / "job.png", cwd=scratch)
 
