@@ -12,7 +12,6 @@ from jitops import metrics
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
     x, ids = put(np.ones((2, 3), dtype)), put(np.arange(2))
-    metrics.accuracy(ids, ids)
     metrics.accuracy(ids, ids, x[:, 0])
     metrics.ndcg(x, x)
     metrics.entropy(x)

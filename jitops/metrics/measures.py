@@ -60,7 +60,10 @@ def accuracy(predictions: Array, labels: Array, weights: Array = None) -> Array:
         raise TypeError(
             f"predictions and labels must be of one kind, got {kinds[0]} and {kinds[1]}"
         )
-    return reduce(predictions == labels, weights, "mean")
+    right = predictions == labels
+    if weights is None:
+        return array_module(labels).asarray(np.count_nonzero(right) / max(labels.size, 1))
+    return reduce(right, weights, "mean")
 
 
 @rule

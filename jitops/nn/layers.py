@@ -37,7 +37,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
 
 
 @contextmanager
-def sized(parameters: list[Parameter], shape: tuple[int, ...]) -> Iterator[None]:
+def sized(parameters: Sequence[Parameter], shape: tuple[int, ...]) -> Iterator[None]:
     """Give `shape` to those not yet initialised, and take it back if the first call fails."""
     fresh = [(p, copy.deepcopy(p._rng)) for p in parameters if not p.initialized]
     try:

@@ -190,7 +190,7 @@ class LSTM(Module):
         """
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"state must be a pair (h, c), got {type(state).__name__}")
-        weights, shape = [getattr(self, name) for name in self._names], shape_of(x)
+        weights, shape = tuple([getattr(self, name) for name in self._names]), shape_of(x)
         features = weights[0]._layout[0][1]
         if len(shape) != 3 or features not in (None, shape[2]):
             axes = "batch, time" if self.batch_first else "time, batch"

@@ -157,7 +157,8 @@ class LayerNorm(Module):
 
     def forward(self, x: Array) -> Array:
         """Normalize `x`, whose shape ends in `normalized_shape`."""
-        shape, axes = shape_of(x), tuple(range(-len(self.normalized_shape), 0))
-        if shape[axes[0] :] != self.normalized_shape:
+        shape, first = shape_of(x), -len(self.normalized_shape)
+        axes = first if first == -1 else range(first, 0)
+        if shape[first:] != self.normalized_shape:
             raise ValueError(f"the shape of x must end in {self.normalized_shape}, got {shape}")
         return layer_norm(x, self.weight, self.bias, axis=axes, eps=self.eps)

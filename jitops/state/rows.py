@@ -63,8 +63,8 @@ def _assign(tree: Any, values: Any, rows: Any) -> None:
                 value = value.copy()
             writes.append((target, index, value))
         for target, index, value in writes:
-            if index is None:
-                target[...] = value
+            if index is None or value.ndim < target.ndim:  # then no repeated row differs
+                target[... if index is None else index] = value
             else:
                 scatter_update(target, index, value, inplace=True, mode="drop")
         boundary.give(None)
