@@ -14,9 +14,9 @@ from jitops.boxes.arguments import as_boxes, as_offset
 def _as_factors(name: str, values: Array, dtype: np.dtype[np.generic]) -> Array:
     if values.ndim > 1:
         raise ValueError(f"{name} must be a number or a list of them, got shape {values.shape}")
-    if not ((values > 0) & np.isfinite(values)).all():
+    if np.count_nonzero((values > 0) & np.isfinite(values)) < values.size:
         raise ValueError(f"{name} must be finite and above 0, got {detach(values)}")
-    return cast(values, dtype).reshape(-1)
+    return cast(values, dtype).reshape(-1, 1, 1)
 
 
 @op("ratios", "scales")
@@ -54,8 +54,8 @@ def base_anchors(size: float, ratios: Array, scales: Array, *, offset: int = 0) 
     widths = size / np.sqrt(ratios)
     widths = np.rint(widths) if offset else widths
     heights = np.rint(widths * ratios) if offset else widths * ratios
-    dx, dy = ((side[:, None] * scales - offset).reshape(-1) / 2 for side in (widths, heights))
-    return np.stack([-dx, -dy, dx, dy], 1) + (size - offset) / 2
+    halves = (np.concatenate([widths, heights], 2) * scales[:, 0] - offset) / 2
+    return np.concatenate([-halves, halves], 2).reshape(-1, 4) + (size - offset) / 2
 
 
 @op("base")

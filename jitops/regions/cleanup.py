@@ -10,7 +10,7 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_axes, as_int, as_real
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import best_first
+from jitops._core.layout import best_first, filled
 from jitops.regions.geometry import areas, border_contacts, paint
 from jitops.regions.labeling import label_images
 from jitops.regions.links import rank_of, steps_within
@@ -117,18 +117,16 @@ def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> A
     return paint(runs, runs.ids * np.logical_not(border_contacts(runs, chosen)))
 
 
-def _filled(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
+def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
     ndim = gaps.ndim
     neighbours = rank if len(axes) == ndim else steps_within(rank, axes, ndim)
     parts, count = label_images(gaps, 0, neighbours, (False,) * ndim, False, 0, None, None)
-    xp = array_module(gaps)
-    enclosed = xp.empty(count.item() + 1, np.bool_)
-    enclosed.fill(True)
+    enclosed = filled(gaps, (count.item() + 1,), True, np.bool_)
     for axis in axes:
         ends = slice(None, None, max(gaps.shape[axis] - 1, 1))
         enclosed[parts[(slice(None),) * axis + (ends,)]] = False
     enclosed[0] = True
-    return look_up(enclosed, parts, xp.empty(gaps.shape, np.bool_))
+    return look_up(enclosed, parts, array_module(gaps).empty(gaps.shape, np.bool_))
 
 
 @op(mask=Role.CONSTANT, narrow=None)
@@ -162,5 +160,5 @@ def fill_holes(
     if not mask.size or not chosen:
         return mask.astype(np.bool_)
     if runs_backwards(gaps := mask == 0):  # any numbering will do, so work in the memory's order
-        return _filled(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen)).T
-    return _filled(gaps, rank, chosen)
+        return _without_holes(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen)).T
+    return _without_holes(gaps, rank, chosen)

@@ -19,6 +19,7 @@ from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
+from jitops._core.layout import filled
 from jitops._core.threads import run_parts, threads_for
 from jitops._core.warp import thread_count, thread_index
 from jitops.regions.runs import Runs
@@ -117,12 +118,11 @@ def _copies(most: int, runs: int, rows: int) -> int:
     return max(1, min(most, runs // (_RUNS_PER_ROW * rows + 1)))
 
 
-def _blank(xp: Any, rows: int, sums: Layout, lows: Layout) -> tuple[Array, Array]:
-    lowered: Array = UNUSED
-    if lows:
-        lowered = xp.empty((rows, lows[0]), lows[1])
-        lowered.fill(HIGHEST[lows[1]])
-    return xp.zeros((rows, sums[0]), sums[1]) if sums else UNUSED, lowered
+def _blank(like: Array, rows: int, sums: Layout, lows: Layout) -> tuple[Array, Array]:
+    return (
+        array_module(like).zeros((rows, sums[0]), sums[1]) if sums else UNUSED,
+        filled(like, (rows, lows[0]), HIGHEST[lows[1]], lows[1]) if lows else UNUSED,
+    )
 
 
 def _merged(tables: Any, copies: int, sums: Layout, lows: Layout) -> tuple[Array, Array]:
@@ -141,11 +141,11 @@ def _sweep(
     loop, n, rows = _cpu_loop(make), len(starts), len(runs.ids)
     threads = threads_for(n * _RUN_COST + (0 if inputs[0] is UNUSED else inputs[0].size))
     if threads == 1:
-        tables = _blank(np, rows, sums, lows)
+        tables = _blank(starts, rows, sums, lows)
         loop(0, n, 0, _ANY_SLOT, 0, starts, runs.ends, runs.slots, *tables, *inputs)
         return tables
     copies = _copies(threads, n, rows) if sums or lows else threads
-    shares, tables = threads // copies, _blank(np, copies * rows, sums, lows)
+    shares, tables = threads // copies, _blank(starts, copies * rows, sums, lows)
     edges = [*(rows * k // shares for k in range(shares)), _ANY_SLOT]
 
     def part(number: int) -> None:
@@ -163,7 +163,7 @@ def _sweep_cuda(
 ) -> tuple[Array, Array]:
     n, rows = len(starts), len(runs.ids)
     copies = _copies(_CUDA_COPIES, n, rows)
-    tables = _blank(array_module(starts), copies * rows, sums, lows)
+    tables = _blank(starts, copies * rows, sums, lows)
     _cuda_loop(make).launch(blocks_for(n), BLOCK, copies, rows, *runs[:3], *tables, *inputs)
     return _merged(tables, copies, sums, lows)
 
