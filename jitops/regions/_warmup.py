@@ -19,6 +19,7 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
         mask = put(np.indices((3,) * ndim).sum(0) % 2 == 0)
         image = mask.astype(dtype)
         labels, _ = labeling.label(mask)
+        labeling.label(mask, connectivity=ndim)
         labeling.label(mask.T)
         labeling.label(mask, axes=-1)
         labeling.label(labels, by_value=True)

@@ -243,7 +243,7 @@ def label_stack(
     With `reversed_shape`, the images have that shape and are numbered in Fortran order.
     """
     images, row, comb, joins_rows, bridges, links = plan
-    how = (by_value, row, comb, joins_rows, bridges and not by_value, links)
+    how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
     planes, strips = pack_strips(source, how)
     values, runs, counts = source[0], strips[-1][3], np.empty(images, np.int64)
     size = values.size

@@ -70,14 +70,14 @@ def pack(
     row: int,
     comb: int,
     joins_rows: bool,
-    bridges: bool,
-    links: Any,
+    bridges: Any,
 ) -> int:
     """Describe words `lo` to `hi`; return how many runs start there.
 
-    SPARE becomes the number of runs that start in those words before each. If `bridges`, a run
-    goes on across a gap of one element that has foreground over it, along the first link. With
-    full connectivity both sides touch that element; a checkerboard's row becomes one run.
+    SPARE becomes the number of runs that start in those words before each. Given links as
+    `bridges`, a run goes on across a gap of one element that has foreground over it, along the
+    first link. With full connectivity both sides touch that element; a checkerboard's row becomes
+    one run. With None, that part is not compiled.
     """
     carry = gap = ZERO
     if lo:
@@ -92,10 +92,11 @@ def pack(
         starts = found & (changes | ~before)
         at = U(word + 1)
         planes[at, FOREGROUND], planes[at, BEFORE], planes[at, SPARE] = found, before, U(runs)
-        after_gap = starts & ((before << ONE) | gap)
-        if bridges and after_gap and 64 * (word - lo) >= links[0, DISTANCE]:
-            over = window(planes, BEFORE, 64 * word - links[0, DISTANCE])
-            starts &= ~(after_gap & over & inside(links, 0, word))
+        if bridges is not None:
+            after_gap = starts & ((before << ONE) | gap)
+            if after_gap and 64 * (word - lo) >= bridges[0, DISTANCE]:
+                over = window(planes, BEFORE, 64 * word - bridges[0, DISTANCE])
+                starts &= ~(after_gap & over & inside(bridges, 0, word))
         planes[at, STARTS] = starts
         runs += popcount(starts)
         carry, gap = found >> U(63), before >> U(63)

@@ -28,8 +28,6 @@ from jitops.regions.words import (
     source_of,
 )
 
-_NO_LINKS = np.zeros((0, 0), np.int64)
-
 
 class Runs(NamedTuple):
     """Stretches of one label within one row, in memory order."""
@@ -67,7 +65,7 @@ def _list(
 @Variants
 def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
     """The runs' starts, ends and values."""
-    planes, strips = pack_strips(source, (True, row, comb_of(row), True, False, _NO_LINKS))
+    planes, strips = pack_strips(source, (True, row, comb_of(row), True, None))
     count = strips[-1][-1]
     listed = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, *listed)
