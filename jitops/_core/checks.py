@@ -130,7 +130,7 @@ def refuse_where(
 
 def require_broadcast(name: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
     """Refuse a `shape` that does not broadcast to `target`."""
-    if shape != target and (
+    if shape != target[len(target) - len(shape) :] and (
         len(shape) > len(target)
         or any(n not in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
     ):

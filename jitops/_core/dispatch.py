@@ -125,7 +125,8 @@ def _plain_test(name: str, crossing: _Crossing) -> str:
 
 @functools.cache
 def _compiled(source: str) -> CodeType:
-    return cast(CodeType, compile(source, "<jitops op>", "exec").co_consts[0])
+    # Named as a part of the package, so that the search for the user's own frame passes over it.
+    return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
 
 
 def _wrapper(crossing: _Crossing) -> Any:

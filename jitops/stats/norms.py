@@ -3,112 +3,66 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from jitops._core.broadcast import Shape
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach, is_recorded
+from jitops._core.kinds import Array
 from jitops._core.layout import as_float, cast, filled
-from jitops.autodiff.primitive import primitive
-from jitops.autodiff.shapes import unbroadcast
-from jitops.stats import norm_passes
 from jitops.stats.affine import rescale
 from jitops.stats.arrange import in_memory_order, reduction
 from jitops.stats.norm_passes import Style
-from jitops.stats.variance import Axes, kept_moments
-
-_UNIT_LENGTH = Style(eps=0.0, divisor=1.0, centred=False)
-
-
-def _or_neutral(x: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
-    """The parameters, with ones for a missing weight and zeros for a missing bias."""
-    if weight is None:
-        weight = filled(x, (1,) * x.ndim if bias is None else bias.shape, 1, x.dtype)
-    return weight, array_module(x).zeros(weight.shape, x.dtype) if bias is None else bias
+from jitops.stats.normalize import Norm, normalize
+from jitops.stats.variance import Axes
 
 
-@primitive
-def _normalize(x: Array, weight: Array, bias: Array, *, axes: Shape, style: Style) -> Any:
-    return norm_passes.forward(x, *_or_neutral(x, weight, bias), axes, style)
+@functools.lru_cache(maxsize=256)
+def _aligned(x: Shape, along: Shape, **parameters: Shape | None) -> Shape:
+    """The shape in which `parameters` broadcast, which have a value for each place `along` axes."""
+    aligned, expected, *_ = reduction(x, _other_axes(len(x), along))
+    for name, given in parameters.items():
+        if given not in (None, expected, aligned):
+            which = f"axis {along[0]}" if len(along) == 1 else f"axes {along}"
+            raise ValueError(
+                f"{name} must have shape {expected}, to match {which} of an array of shape {x}, "
+                f"got shape {given}"
+            )
+    return aligned if any(given is not None for given in parameters.values()) else (1,) * len(x)
 
 
-def _composed_gradients(
-    g: Array, x: Array, weight: Array, bias: Array, axes: Shape, style: Style
-) -> tuple[Array, Array, Array]:
-    def average(values: Array) -> Array:
-        return values.sum(axes, keepdims=True) / style.divisor
-
-    unit = _normalize(x, None, None, axes=axes, style=style)[0]
-    if style.centred:
-        var = kept_moments(x, None, axes, False, 0.0, np.float64)[1] + style.eps
-    else:
-        var = average(np.square(cast(x, np.float64))) + style.eps
-    scale = cast(np.where(var == 0, 0, np.where(var == 0, 1, var) ** -0.5), x.dtype)
-    scaled = g if weight is None else g * weight
-    level = average(scaled) if style.centred else 0
-    return (
-        (scaled - level - unit * average(scaled * unit)) * scale,
-        None if weight is None else unbroadcast(g * unit, weight),
-        None if bias is None else unbroadcast(g, bias),
-    )
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    x: Shape,
+    weight: Shape | None,
+    bias: Shape | None,
+    along: Shape,
+    axes: Shape,
+    eps: float,
+    centred: bool,
+) -> Norm:
+    style = Style(as_finite("eps", eps, 0), float(reduction(x, axes).length or 1), centred)
+    return Norm(axes, style, _aligned(x, along, weight=weight, bias=bias))
 
 
-@_normalize.defvjp_joint
-def _normalize_gradients(
-    needed: Any,
-    g: Any,
-    out: Any,
+def _checked(
     x: Array,
     weight: Array,
     bias: Array,
-    *,
+    along: Shape,
     axes: Shape,
-    style: Style,
-) -> Any:
-    if is_recorded(g[0], x, weight, bias):
-        return _composed_gradients(g[0], x, weight, bias, axes, style)
-    weight = _or_neutral(x, weight, bias)[0] if weight is None else weight
-    dx, dbias, dweight = norm_passes.backward(x, g[0], weight, out[1], axes, style, any(needed[1:]))
-    return dx, dweight, dbias
-
-
-def _result(x: Array, weight: Array, bias: Array, *, axes: Shape, style: Style) -> Array:
-    return _normalize(x, weight, bias, axes=axes, style=style)[0]
-
-
-@functools.lru_cache(maxsize=1024)
-def _style(shape: Shape, axes: Shape, eps: float, centred: bool) -> Style:
-    return Style(as_finite("eps", eps, 0), float(reduction(shape, axes).length or 1), centred)
-
-
-def _norm(x: Array, weight: Array, bias: Array, axes: Shape, eps: float, centred: bool) -> Array:
-    style = _style(x.shape, axes, eps if type(eps) is float else as_finite("eps", eps), centred)
-    if detach(x).flags.c_contiguous:
-        return _normalize(x, weight, bias, axes=axes, style=style)[0]
-    return in_memory_order(_result, x, weight, bias, axes=axes, style=style)
-
-
-@functools.lru_cache(maxsize=1024)
-def _aligned(name: str, given: Shape, shape: Shape, axes: Shape) -> Shape:
-    aligned, expected, *_ = reduction(shape, _other_axes(len(shape), axes))
-    if given not in (expected, aligned):
-        along = f"axis {axes[0]}" if len(axes) == 1 else f"axes {axes}"
-        raise ValueError(
-            f"{name} must have shape {expected}, to match {along} of an array of shape {shape}, "
-            f"got shape {given}"
-        )
-    return aligned
-
-
-def _parameter(name: str, value: Array, x: Array, axes: Shape, shape: Shape = ()) -> Array:
-    """`value`, which has an element for each position along `axes` of `x`, ready to broadcast."""
-    if value is None:
-        return None
-    aligned = _aligned(name, value.shape, x.shape, axes)
-    return cast(value, x.dtype).reshape(shape or aligned)
+    eps: float,
+    centred: bool = True,
+) -> tuple[Array, Array, Array, Norm]:
+    """The arguments of `normalize` over `axes`, with parameters that vary `along` some axes."""
+    x, weight_shape, bias_shape = as_float(x), None, None
+    if weight is not None:
+        weight, weight_shape = cast(weight, x.dtype), weight.shape
+    if bias is not None:
+        bias, bias_shape = cast(bias, x.dtype), bias.shape
+    eps = eps if type(eps) is float else as_finite("eps", eps)
+    return x, weight, bias, _plan(x.shape, weight_shape, bias_shape, along, axes, eps, centred)
 
 
 @functools.lru_cache(maxsize=256)
@@ -117,14 +71,13 @@ def _other_axes(ndim: int, axes: Shape) -> Shape:
 
 
 @functools.lru_cache(maxsize=256)
-def _grouped(shape: Shape, channel: int, groups: int) -> tuple[Shape, Shape, Shape]:
-    """With the channel axis split in two: the shapes of `x` and a parameter; a group's axes."""
-    pair, after = (groups, shape[channel] // groups), shape[channel + 1 :]
-    return (
-        shape[:channel] + pair + after,
-        (1,) * channel + pair + (1,) * len(after),
-        _other_axes(len(shape) + 1, (0, channel)),
-    )
+def _grouped(x: Shape, norm: Norm, channel: int, groups: int) -> tuple[Shape, Norm]:
+    """The shape of `x` with its channel axis split in two, and `norm` over each group of them."""
+    pair, after = (groups, x[channel] // groups), x[channel + 1 :]
+    shape, axes = x[:channel] + pair + after, _other_axes(len(x) + 1, (0, channel))
+    aligned = (1,) * channel + (pair if norm.aligned[channel] != 1 else (1, 1)) + (1,) * len(after)
+    style = norm.style._replace(divisor=float(reduction(shape, axes).length or 1))
+    return shape, Norm(axes, style, aligned)
 
 
 def _channel_of_samples(x: Array, channel_axis: int) -> int:
@@ -156,7 +109,7 @@ def standardize(x: Array, axis: Axes, *, eps: float = 1e-5) -> Array:
     array([[-1.,  0.],
            [ 1.,  0.]])
     """
-    return _norm(as_float(x), None, None, as_axes(axis, x.ndim), eps, True)
+    return normalize(*_checked(x, None, None, (), as_axes(axis, x.ndim), eps))
 
 
 @op("x", "weight", "bias")
@@ -182,9 +135,8 @@ def layer_norm(
     array([[-2., 13.],
            [ 2.,  7.]])
     """
-    x, axes = as_float(x), as_axes(axis, x.ndim)
-    weight, bias = _parameter("weight", weight, x, axes), _parameter("bias", bias, x, axes)
-    return _norm(x, weight, bias, axes, eps, True)
+    axes = as_axes(axis, x.ndim)
+    return normalize(*_checked(x, weight, bias, axes, axes, eps))
 
 
 @op("x", "weight")
@@ -206,8 +158,8 @@ def rms_norm(x: Array, weight: Array = None, *, axis: Axes = -1, eps: float = 1e
     >>> jo.rms_norm(np.array([1.0, -7.0]), eps=0)
     array([ 0.2, -1.4])
     """
-    x, axes = as_float(x), as_axes(axis, x.ndim)
-    return _norm(x, _parameter("weight", weight, x, axes), None, axes, eps, False)
+    axes = as_axes(axis, x.ndim)
+    return normalize(*_checked(x, weight, None, axes, axes, eps, False))
 
 
 def _apply_statistics(x: Array, mean: Array, scale: Array, bias: Array, *, axes: Shape) -> Array:
@@ -250,22 +202,22 @@ def batch_norm(
     array([[0., 2.],
            [1., 4.]])
     """
-    x, channel = as_float(x), (as_axis(channel_axis, x.ndim, "channel_axis"),)
-    weight, bias = _parameter("weight", weight, x, channel), _parameter("bias", bias, x, channel)
-    axes = _other_axes(x.ndim, channel)
+    channel = (as_axis(channel_axis, x.ndim, "channel_axis"),)
+    x, weight, bias, norm = _checked(x, weight, bias, channel, _other_axes(x.ndim, channel), eps)
     if mean is None and var is None:
-        return _norm(x, weight, bias, axes, eps, True)
+        return normalize(x, weight, bias, norm)
     if mean is None or var is None:
         raise ValueError(
             f"mean and var must be given together, got only {'var' if mean is None else 'mean'}"
         )
-    centre, var = _parameter("mean", mean, x, channel), _parameter("var", var, x, channel)
-    bias = np.zeros_like(centre) if bias is None else bias
+    aligned = _aligned(x.shape, channel, mean=mean.shape, var=var.shape)
+    centre, var = cast(mean, x.dtype).reshape(aligned), cast(var, x.dtype).reshape(aligned)
+    bias = filled(x, aligned, 0, x.dtype) if bias is None else bias.reshape(aligned)
     with np.errstate(divide="ignore", invalid="ignore"):
-        scale = (1 if weight is None else weight) / np.sqrt(var + as_finite("eps", eps, 0))
+        scale = (1 if weight is None else weight.reshape(aligned)) / np.sqrt(var + norm.style.eps)
         if mean.dtype.itemsize > x.dtype.itemsize:  # keep the digits that the cast has dropped
-            bias = bias - cast(mean.reshape(centre.shape) - centre, x.dtype) * scale
-    return in_memory_order(_apply_statistics, x, centre, scale, bias, axes=axes)
+            bias = bias - cast(mean.reshape(aligned) - centre, x.dtype) * scale
+    return in_memory_order(_apply_statistics, x, centre, scale, bias, axes=norm.axes)
 
 
 @op("x", "weight", "bias")
@@ -299,14 +251,13 @@ def group_norm(
     >>> jo.group_norm(np.array([[1.0, 3.0, 50.0, 10.0]]), 2, eps=0)
     array([[-1.,  1.,  1., -1.]])
     """
-    x, channel = as_float(x), _channel_of_samples(x, channel_axis)
+    channel = _channel_of_samples(x, channel_axis)
     shape, groups = x.shape, as_int("groups", groups, minimum=1)
     if shape[channel] % groups:
         raise ValueError(f"groups must divide the {shape[channel]} channels, got {groups}")
-    grouped, aligned, axes = _grouped(shape, channel, groups)
-    weight = _parameter("weight", weight, x, (channel,), aligned)
-    bias = _parameter("bias", bias, x, (channel,), aligned)
-    return _norm(x.reshape(grouped), weight, bias, axes, eps, True).reshape(shape)
+    x, weight, bias, norm = _checked(x, weight, bias, (channel,), (), eps)
+    grouped, norm = _grouped(shape, norm, channel, groups)
+    return normalize(x.reshape(grouped), weight, bias, norm).reshape(shape)
 
 
 @op("x", "weight", "bias")
@@ -335,9 +286,14 @@ def instance_norm(
     """
     if x.ndim < 3:
         raise ValueError(f"x must have batch, channel and spatial axes, got shape {x.shape}")
-    x, channel = as_float(x), (_channel_of_samples(x, channel_axis),)
-    weight, bias = _parameter("weight", weight, x, channel), _parameter("bias", bias, x, channel)
-    return _norm(x, weight, bias, _other_axes(x.ndim, (0, *channel)), eps, True)
+    channel = _channel_of_samples(x, channel_axis)
+    return normalize(*_checked(x, weight, bias, (channel,), _other_axes(x.ndim, (0, channel)), eps))
+
+
+@functools.lru_cache(maxsize=256)
+def _unit_length(v: Shape, g: Shape, kept: Shape) -> Norm:
+    style = Style(eps=0.0, divisor=1.0, centred=False)
+    return Norm(_other_axes(len(v), kept), style, _aligned(v, kept, g=g))
 
 
 @op("v", "g")
@@ -362,5 +318,4 @@ def weight_norm(v: Array, g: Array, *, axis: int | None = 0) -> Array:
            [0., 1.]])
     """
     v, kept = as_float(v), () if axis is None else (as_axis(axis, v.ndim),)
-    g, axes = _parameter("g", g, v, kept), _other_axes(v.ndim, kept)
-    return in_memory_order(_result, v, g, None, axes=axes, style=_UNIT_LENGTH)
+    return normalize(v, cast(g, v.dtype), None, _unit_length(v.shape, g.shape, kept))

@@ -147,3 +147,10 @@ def test_gradients_cross_devices(cuda):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_error_in_an_op_shows_the_line_that_called_it():
+    y = jo.softmax(jo.Variable(np.ones(2)))
+    y.backward(np.ones(2))
+    with pytest.raises(RuntimeError, match=r"y = jo\.softmax"):
+        y.backward(np.ones(2))
