@@ -1,6 +1,7 @@
 """The targets that need no peer: start-up, tiny calls, memory, and growth with the input."""
 
 import argparse
+import collections
 import compileall
 import functools
 import math
@@ -63,6 +64,8 @@ def jobs(n):
         "gather": call(jo.gather, table, ids),
         "segment_sum": call(jo.segment_sum, flat, ids, segments),
         "segment_mean": call(jo.segment_mean, flat, ids, segments),
+        "segment_var": call(jo.segment_var, flat, ids, segments),
+        "segment_softmax": call(jo.segment_softmax, flat, ids, segments),
         "moments": call(jo.moments, x, 1),
         "layer_norm": call(jo.layer_norm, x),
         "softmax": call(jo.softmax, x),
@@ -78,9 +81,11 @@ def microseconds(call):
 
 
 def tiny_calls():
+    x = np.ones(16, np.float32)
+    report("(NumPy's add) on 16 values", microseconds(lambda: x + x), "us")
     for name, call in jobs(16).items():
         report(f"{name} on 16 values", microseconds(call), "us", 10)
-    schedule, x = jo.schedules.polynomial_decay(1.0, 100, cycle=True), np.ones(8, np.float32)
+    schedule = jo.schedules.polynomial_decay(1.0, 100, cycle=True)
     report("a schedule on an int", microseconds(lambda: schedule(12345)), "us", 2)
     variable = jo.Variable(x)
     extra = microseconds(lambda: variable * variable) - microseconds(lambda: x * x)
@@ -126,13 +131,20 @@ def memory():
 
 
 def growth():
-    small, large = jobs(10**6), jobs(10**7)
-    for name in small:
-        medians = []
-        for call in (small[name], large[name]):
+    """From 1M to 10M the data leaves the caches; NumPy's rows show what that alone costs."""
+    medians = collections.defaultdict(list)
+    for n in (10**6, 10**7, 10**8):
+        calls = jobs(n)
+        table, ids = calls["gather"].args
+        calls["(NumPy's copy)"] = calls["softmax"].args[0].copy
+        calls["(NumPy's take)"] = functools.partial(table.take, ids)
+        for name, call in calls.items():
             call()
-            medians.append(statistics.median(sample(call, "cpu", 0.4)))
-        report(f"{name}: 10M values / 1M", medians[1] / medians[0], "x", 13)
+            medians[name].append(statistics.median(sample(call, "cpu", 0.4)))
+    for name, (small, medium, large) in medians.items():
+        limit = math.inf if "NumPy" in name else 13
+        report(f"{name}: 10M values / 1M", medium / small, "x", limit)
+        report(f"{name}: 100M values / 10M", large / medium, "x", limit)
 
 
 def main():

@@ -77,6 +77,14 @@ def segment_max(p):
     return Heat(p.ours(jo.segment_max), {"torch": p.amax})
 
 
+def segment_mean(p):
+    def mean():
+        index = p.i.view(-1, *[1] * (p.x.ndim - 1)).expand_as(p.x)
+        return p.torch.zeros_like(p.t).scatter_reduce_(0, index, p.x, "mean", include_self=False)
+
+    return Heat(p.ours(jo.segment_mean, fill_value=0), {"torch": mean})
+
+
 def segment_softmax(p):
     def composed():
         terms = (p.x - p.amax().index_select(0, p.i)).exp_()
@@ -104,8 +112,16 @@ def gather(p):
 
 
 SIZES = {
-    "cpu": {"values": ((10_000_000,), 100_000), "rows": ((200_000, 64), 50_000)},
-    "cuda": {"values": ((50_000_000,), 100_000), "rows": ((1_000_000, 64), 250_000)},
+    "cpu": {
+        "values": ((10_000_000,), 100_000),
+        "rows": ((200_000, 64), 50_000),
+        "few": ((200_000,), 4_000_000),
+    },
+    "cuda": {
+        "values": ((50_000_000,), 100_000),
+        "rows": ((1_000_000, 64), 250_000),
+        "few": ((1_000_000,), 20_000_000),
+    },
 }
 # The name, the heat, the items, the ids, and the targets on the CPU and on CUDA.
 RACES = [
@@ -113,10 +129,13 @@ RACES = [
     ("segment_sum", segment_sum, "values", "skewed", 1.5, 5),
     ("segment_sum", segment_sum, "values", "sorted", 1, 1),
     ("segment_sum", segment_sum, "rows", "uniform", 1.3, 1),
+    ("segment_sum", segment_sum, "few", "uniform", 1, 1),
     ("segment_sum deterministic", deterministic_sum, "values", "uniform", 1, 2),
     ("segment_sum and gradient", gradient, "values", "uniform", 1, 1),
     ("segment_max", segment_max, "values", "uniform", 1, 1),
     ("segment_max", segment_max, "rows", "uniform", 1, 1),
+    ("segment_mean", segment_mean, "values", "uniform", 1, 1),
+    ("segment_mean", segment_mean, "rows", "uniform", 1, 1),
     ("segment_softmax", segment_softmax, "values", "uniform", 1, 1),
     ("segment_softmax", segment_softmax, "rows", "uniform", 1, 1),
     ("scatter_update", scatter_update, "rows", "uniform", 1, 1),
