@@ -39,20 +39,19 @@ FEW = 48  # kept boxes, beyond which the tree is faster
 
 
 @functools.cache
-def _sweep(metric: str) -> Kernel:
+def _sweep(metric: str, legacy: bool) -> Kernel:
     measure, read = METRICS[metric], reader(4)
+    added = 1.0 if legacy else -0.0  # LLVM drops additions of -0.0, which are a quarter of them all
 
     @kernel
-    def sweep(
-        boxes: Any, rows: Any, groups: Any, bound: Any, offset: Any, limit: int, kept: Any
-    ) -> int:
+    def sweep(boxes: Any, rows: Any, groups: Any, bound: Any, limit: int, kept: Any) -> int:
         """Return the number kept, or -1 as soon as that exceeds `FEW`.
 
         `table` holds a chunk of candidates by column, and then how often each has been hit.
         With `groups` it does not vectorize, and suits only a handful of boxes.
         """
         count, hits, table = 0, 4 * _CHUNK, on_stack(boxes, _TABLE)
-        bound, offset = like(boxes[0], bound), like(boxes[0], offset)
+        bound, offset = like(boxes[0], bound), like(boxes[0], added)
         for start in range(0, len(rows), _CHUNK):
             size = min(_CHUNK, len(rows) - start)
             padded = (size + LANES - 1) & -LANES  # which leaves the vector loop no remainder
@@ -161,7 +160,7 @@ def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, lim
         return rows[:0]
     if metric != ROTATED and len(groups) <= FEW:
         kept = np.empty(FEW, np.int64)
-        count = _sweep(metric)(boxes.ravel(), rows, groups, bound, offset, limit, kept)
+        count = _sweep(metric, offset > 0)(boxes.ravel(), rows, groups, bound, limit, kept)
         if count >= 0:
             return kept[:count]
     # No box depends on a worse one, so a short answer usually needs only the best candidates.

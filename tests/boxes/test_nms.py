@@ -297,7 +297,7 @@ def test_bad_input(change, error, message):
 def test_warming_up_reaches_the_kernels_of_large_inputs(rng):
     warm_up(lambda x: x, f32)
     kernels = (
-        nms_cpu._sweep("iou"),
+        nms_cpu._sweep("iou", False),
         nms_cpu._greedy("iou"),
         tree._curve_kernel(False),
         tree.share_out,
