@@ -9,13 +9,11 @@ import numpy as np
 
 from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import as_axes, as_bool, as_int
-from jitops._core.compile import kernel, rule
-from jitops._core.cuda import BLOCK, blocks_for, cuda_kernel
 from jitops._core.devices import CPU, device_name
-from jitops._core.dispatch import Variants, eagerly, to_device
+from jitops._core.dispatch import eagerly, to_device
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module, device_of
-from jitops._core.layout import dense
-from jitops._core.warp import thread_count, thread_index
+from jitops._core.layout import dense, filled
 from jitops.stats.arrange import reduction
 from jitops.stats.variance import Axes, kept_moments
 
@@ -23,10 +21,10 @@ f64 = np.float64
 _FIELDS = ("count", "mean", "var")
 
 
-@rule
-def _merge_at(i: int, out: Any, state: Any, counts: Any, means: Any, variances: Any) -> None:
+@Each
+def _merge(at: Any, out: Any, state: Any, counts: Any, means: Any, variances: Any) -> None:
     """The pairwise update of Chan, Golub and LeVeque. `counts` may be one count for all."""
-    n = len(means)
+    i, n = np.int64(at), len(means)
     mine, theirs = state[i], counts[min(i, len(counts) - 1)]
     mean, var = state[n + i], state[2 * n + i]
     if mine == 0:
@@ -36,32 +34,6 @@ def _merge_at(i: int, out: Any, state: Any, counts: Any, means: Any, variances: 
         mean = mean + gap * share if abs(gap) < np.inf else mean * rest + means[i] * share
         var = var * rest + variances[i] * share + (gap * share) * (gap * rest)
     out[i], out[n + i], out[2 * n + i] = mine + theirs, mean, var
-
-
-@kernel
-def _merge_loop(out: Any, state: Any, counts: Any, means: Any, variances: Any) -> None:
-    for i in range(len(means)):
-        _merge_at(i, out, state, counts, means, variances)
-
-
-@cuda_kernel
-def _merge_grid(out: Any, state: Any, counts: Any, means: Any, variances: Any) -> None:
-    for i in range(thread_index(), len(means), thread_count()):
-        _merge_at(i, out, state, counts, means, variances)
-
-
-@Variants
-def _merge(state: Array, *parts: Array) -> Array:
-    out = np.empty(state.shape)
-    _merge_loop(out.ravel(), state.ravel(), *parts)
-    return out
-
-
-@_merge.defcuda
-def _merge_cuda(state: Array, *parts: Array) -> Array:
-    out = array_module(state).empty(state.shape)
-    _merge_grid.launch(blocks_for(out.size // 3), BLOCK, out.ravel(), state.ravel(), *parts)
-    return out
 
 
 def _no_data(shape: tuple[int, ...], like: Array) -> Array:
@@ -87,7 +59,10 @@ def _merged(name: str, state: Array, counts: Array, means: Array, variances: Arr
         )
     if mine != theirs:
         state, parts = to_device((state, parts), device_name(max(mine, theirs)))
-    return _merge(state, *[dense(each).ravel() for each in parts])
+    with Boundary([(name, state)]):
+        out = array_module(state).empty(state.shape)
+        _merge.run(means.size, 8, out.ravel(), state.ravel(), *[dense(x).ravel() for x in parts])
+    return out
 
 
 def _checked_state(name: str, state: Any) -> Array:
@@ -152,7 +127,7 @@ class RunningMoments:
             axes = as_axes(self._axis, x.ndim)
             _, shape, length, _ = reduction(x.shape, axes)
             mean, var, *total = kept_moments(x, weights, axes, self._skip_nan, 0.0, f64)
-            counts = total[0] if total else array_module(x).full(1, float(length))
+            counts = total[0] if total else filled(x, (), length, f64)
             return _merged(name, self._state, counts, mean.reshape(shape), var)
 
     def merge(self, other: RunningMoments) -> None:
