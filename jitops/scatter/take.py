@@ -45,7 +45,7 @@ def _copy_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None:
 
 
 @functools.cache
-def _cpu_taker(finish: Rule, keep_own: bool) -> Kernel:
+def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool) -> Kernel:
     plain = finish is _as_found
 
     @kernel
@@ -56,7 +56,7 @@ def _cpu_taker(finish: Rule, keep_own: bool) -> Kernel:
         while lo < hi:
             o, first = divmod(lo, ids.size)
             count = min(ids.size - first, hi - lo, _TILE // inner + 1)
-            if inner == 1:
+            if scalar:
                 for k in range(count):
                     slot, at = u64(np.int64(ids[u64(first + k)])), u64(lo + k)
                     if slot < u64(n):
@@ -115,7 +115,7 @@ def _take(
 ) -> None:
     arguments = (out, own, table, slots.ids, slots.n, slots.inner, fill)
     rows = slots.outer * slots.ids.size
-    loop = _cpu_taker(finish, keep_own)
+    loop = _cpu_taker(finish, keep_own, slots.inner == 1)
     slots.report(any(run_ranges(loop, rows, out.size, *arguments)))
 
 
