@@ -32,10 +32,8 @@ def _fold_into(
             table.fill(start)
         return table
     out = table.ravel()
-    if items.dtype.kind == "b":
-        items = items.view(np.uint8)
-        if out.dtype.kind == "b":
-            out, combine = out.view(np.uint8), ON_BOOLEANS[combine]
+    if out.dtype.kind == "b":
+        out, items, combine = out.view(np.uint8), items.view(np.uint8), ON_BOOLEANS[combine]
     _fold(out, slots.items(items), slots, combine, start)
     return table
 
