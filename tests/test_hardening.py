@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jitops as jo
 from jitops._core import tree
-from tests.test_cases import arrays_in, assert_matches, in_dtype, on_arrays, rows
+from tests.test_cases import arrays_in, assert_matches, in_dtype, keyed, on_arrays, rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 REFUSED = object()
@@ -91,6 +91,22 @@ def test_odd_dtypes(case, rng):
                 assert_close(got, case(*same_values))
 
 
+@rows()
+def test_true_may_be_any_byte(case, device, rng):
+    """Pillow stores it as 255."""
+    args = in_dtype(case.inputs(rng), "float32")
+    for position, x in enumerate(arrays_in(args)):
+        mask = np.asarray(x > np.median(x))
+        loud = np.asarray(mask * np.uint8(255)).view(bool)
+        want, got = (
+            attempt(device.call, case, *replaced(args, position, lambda _, m=m: m))
+            for m in (mask, loud)
+        )
+        assert (want is REFUSED) == (got is REFUSED)
+        if want is not REFUSED:
+            assert_close(got, want)
+
+
 def assert_close(got, want):
     for a, b in zip(tree.leaves(got), tree.leaves(want), strict=True):
         if isinstance(b, np.ndarray) and b.dtype.kind == "f":
@@ -103,7 +119,7 @@ def assert_close(got, want):
 @rows()
 @settings(max_examples=6, phases=[Phase.generate])
 @given(seed=st.integers(0, 2**32))
-def test_extreme_values_give_one_answer_on_both_devices(case, cuda, seed):
+def test_extreme_values(case, cuda, seed):
     rng = np.random.default_rng(seed)
     args = in_dtype(case.inputs(rng), "float32")
 
@@ -123,6 +139,21 @@ def test_extreme_values_give_one_answer_on_both_devices(case, cuda, seed):
     assert (on_cpu is REFUSED) == (on_gpu is REFUSED)
     if on_cpu is not REFUSED:
         assert_close(on_gpu, on_cpu)
+        compare_where_defined(case, on_cpu, bent)
+
+
+def compare_where_defined(case, got, args):
+    """Where the reference gives NaN, an op may have a convention, which its own tests hold."""
+    try:
+        want = keyed(case.reference(*in_dtype(args, np.float64), **case.options))
+    except Exception:  # the input is outside what the reference covers
+        return
+    for key, actual in keyed(got).items():
+        if isinstance(actual, np.ndarray) and actual.dtype.kind == "f":
+            expected = np.where(np.isnan(want[key]), actual, want[key]).astype(actual.dtype)
+            assert_close(actual, expected)
+        else:
+            np.testing.assert_equal(actual, want[key])
 
 
 JUNK = [None, "junk", -7, 2**70, math.nan, 0.5, [[]], object]

@@ -32,7 +32,7 @@ def overlap(a, b, metric="iou", aligned=False, offset=0):
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]) + offset
     shared = np.prod(np.maximum(sides, 0), -1)
     if metric == "intersection":
-        return shared
+        return np.where(np.isnan(area(a) + area(b)), np.nan, shared)
     if metric == "ios":
         return divide(shared, np.minimum(area(a, offset), area(b, offset)))
     union = area(a, offset) + area(b, offset) - shared
@@ -65,6 +65,8 @@ def edges(points):
 
 def clipped_iou(a, b):
     """Sutherland-Hodgman clipping, with points as complex numbers."""
+    if not np.isfinite([a, b]).all():
+        return np.nan
     points = polygon(a)
     for start, end in edges(polygon(b)):
         inside = []
@@ -122,7 +124,8 @@ def multiclass_nms(boxes, scores, iou_threshold, max_output, class_agnostic=Fals
         np.full((images, max_output), -1),
         np.zeros(images, int),
     ]
-    options.pop("check", None)
+    if not options.pop("check", True):
+        scores = np.where(np.isnan(boxes).any(-1), np.nan, scores)
     for i in range(images):
         groups = None if class_agnostic else np.tile(np.arange(classes), n)
         flat = boxes[i].reshape(-1, 4), scores[i].ravel()
@@ -152,7 +155,7 @@ def soft_nms(
         kept.append(left[scores[left].argmax()])
         left = left[left != kept[-1]]
         x = overlap(boxes[kept[-1], None], boxes[left], **measure)[0]
-        x = x * (groups[left] == groups[kept[-1]])
+        x = np.nan_to_num(x) * (groups[left] == groups[kept[-1]])
         scores[left] *= (
             np.exp(-x * x / sigma) if method == "gaussian" else 1 - x * (x > iou_threshold)
         )
@@ -189,7 +192,7 @@ def fuse_boxes(
     clusters = []
     for row in sorted(rows, key=lambda row: (row[2], -row[0])):
         mine = [c for c in clusters if c[0][2] == row[2]]
-        values = [overlap(mean_box(c), row[1], aligned=True) for c in mine]
+        values = np.nan_to_num([overlap(mean_box(c), row[1], aligned=True) for c in mine])
         if mine and max(values) > iou_threshold:
             mine[np.argmax(values)].append(row)
         else:

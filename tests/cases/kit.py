@@ -6,6 +6,7 @@ from tests.cases import Case
 
 
 def exits(logits, inputs, threshold):
+    assert (logits != np.inf).all()  # SciPy's softmax is NaN there
     mask = stats.entropy(special.softmax(logits, 1), axis=1) / np.log(logits.shape[1]) < threshold
     return logits[mask], inputs[~mask], mask
 

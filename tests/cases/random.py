@@ -10,6 +10,16 @@ def only_choice(probs, rng):
     return probs.argmax(-1)
 
 
+def only_order(scores, **_):
+    assert (np.diff(np.sort(scores)) > 0.5).all()
+    return np.argsort(-scores)
+
+
+def no_noise(x, sigma, rng):
+    assert not sigma.any()
+    return x
+
+
 CASES = [
     Case(
         "random.categorical",
@@ -22,7 +32,7 @@ CASES = [
     Case(
         "random.plackett_luce",
         lambda rng: (rng.permutation(12).reshape(2, 6) * 1.0,),
-        lambda scores, **_: np.argsort(-scores),
+        only_order,
         {"temperature": 1e-3, "rng": 0},
         empty=lambda rng: (np.zeros((2, 0)),),
         waits=True,
@@ -30,7 +40,7 @@ CASES = [
     Case(
         "random.add_noise",
         lambda rng: (rng.normal(size=(3, 4)), np.zeros(4)),
-        lambda x, sigma, rng: x,
+        no_noise,
         {"rng": 0},
         grad=(0,),
         empty=lambda rng: (np.zeros((0, 4)), np.zeros(4)),

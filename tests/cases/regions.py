@@ -27,7 +27,7 @@ def sizes(x):
 
 def relabel(x):
     old = np.setdiff1d(x, np.int32(0))
-    return np.searchsorted(old, x, "right").astype(np.int32), old
+    return (np.searchsorted(old, x, "right") * (x != 0)).astype(np.int32), old
 
 
 def largest(x):

@@ -8,6 +8,7 @@ host wait for the GPU.
 import functools
 import inspect
 import operator
+import re
 from types import SimpleNamespace
 
 import cupy as real
@@ -113,7 +114,15 @@ class ndarray:
         if name in _WAITING or name in ("item", "tolist"):
             _wait()
         method = getattr(np.ndarray, name)
-        return lambda *args, **options: _call(method, (self, *args), options, device=self.device)
+
+        def call(*args, **options):
+            # A compiled method has its signature as the first line of its docstring.
+            known = re.findall(r"\w+", getattr(real.ndarray, name).__doc__.partition("\n")[0])
+            if not options.keys() <= set(known):
+                raise TypeError(f"cupy.ndarray.{name} does not take {list(options)}")
+            return _call(method, (self, *args), options, device=self.device)
+
+        return call
 
     @property
     def base(self):
