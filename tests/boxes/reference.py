@@ -181,6 +181,7 @@ def fuse_boxes(
     ]
 
     def mean_box(members):
+        assert np.isfinite([m[0] for m in members]).all()
         return np.average([m[1] for m in members], 0, [m[0] for m in members])
 
     def confidence(members):
