@@ -21,7 +21,7 @@ from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64
 
-ELEMENTS = 1 << 11, 1 << 15  # the fewest and the most in a bucket
+ELEMENTS = 1 << 11, 1 << 14  # the fewest and the most in a bucket
 _BUCKETS = 256  # that can be written to side by side at full speed
 _FEW = 8  # slots for each item, above which only the slots in use are worth visiting
 # How many items ahead a row's first line is requested, and the rest of it. More requests in flight

@@ -1,7 +1,7 @@
 """Folding items into a table on the CPU.
 
-Single values, and rows whose table fits the cache, are *streamed* in their own order. The rest
-are sorted into buckets first (`bucket_cpu`).
+Items are *streamed* in their own order if the table stays in the caches or each slot has many.
+Otherwise they are sorted into buckets first (`bucket_cpu`).
 """
 
 from __future__ import annotations
@@ -191,9 +191,11 @@ def parts_for(slots: Slots, width: int, work: int, *, staged: bool, may_split: b
     if staged and is_sparse(slots):
         return 0
     if size > CACHED and work >= 2 * GRAIN:
-        has_large_rows = slots.inner >= WIDE
-        is_far = 8 * size > NEAR_BYTES and m < 4 * n and (staged or slots.inner > 1)
-        if has_large_rows or is_far:
+        if slots.inner >= WIDE:  # a table for each thread pays only if it is near and much used
+            needs_buckets = not (may_split and m >= 16 * n and 4 * size <= NEAR_BYTES)
+        else:
+            needs_buckets = 8 * size > NEAR_BYTES and m < 4 * n and (staged or slots.inner > 1)
+        if needs_buckets:
             return 0
     if slots.outer > 1 or not may_split:
         return 1

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core import streaming
 from jitops._core.compile import Kernel, kernel, rule
 from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense, empty
-from jitops._core.prefetch import AHEAD, prefetch_row
+from jitops._core.prefetch import AHEAD, LINE, prefetch_row
+from jitops._core.streaming import address, drain, stream
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.scatter.atomic_cuda import ROWS
@@ -45,7 +47,8 @@ def _copy_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None:
 
 
 @functools.cache
-def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool) -> Kernel:
+def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool, streams: bool) -> Kernel:
+    """With `streams`, rows bypass the caches on their way out."""
     plain = finish is _as_found
 
     @kernel
@@ -70,7 +73,11 @@ def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool) -> Kernel:
                         prefetch_row(table, (o * n + ids[u64(first + k + AHEAD)]) * inner, inner)
                     slot, at = u64(np.int64(ids[u64(first + k)])), u64((lo + k) * inner)
                     if slot < u64(n):
-                        _copy_row(out, at, table, (u64(o * n) + slot) * u64(inner), u64(inner))
+                        source = (u64(o * n) + slot) * u64(inner)
+                        if streams:
+                            stream(out, (lo + k) * inner, address(table, source), inner)
+                        else:
+                            _copy_row(out, at, table, source, u64(inner))
                     else:
                         for j in range(u64(inner)):
                             out[at + j] = own[at + j] if keep_own else fill
@@ -79,6 +86,8 @@ def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool) -> Kernel:
                 for q in range(u64(lo * inner), u64((lo + count) * inner)):
                     out[q] = finish(out[q], own[q])
             lo += count
+        if streams:
+            drain()
         return missed
 
     return take_items
@@ -115,7 +124,13 @@ def _take(
 ) -> None:
     arguments = (out, own, table, slots.ids, slots.n, slots.inner, fill)
     rows = slots.outer * slots.ids.size
-    loop = _cpu_taker(finish, keep_own, slots.inner == 1)
+    streams = (
+        out.nbytes >= streaming.STREAM_BYTES
+        and slots.inner * out.itemsize >= 2 * LINE
+        and out.itemsize >= 4
+        and finish is _as_found
+    )
+    loop = _cpu_taker(finish, keep_own, slots.inner == 1, streams)
     slots.report(any(run_ranges(loop, rows, out.size, *arguments)))
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from jitops._core.broadcast import offset
 from jitops._core.compile import kernel
 from jitops._core.cuda import cuda_kernel
-from jitops.stats.memory import STACK_ITEMS, stack_like
+from jitops._core.streaming import STACK_ITEMS, stack_like
 from jitops.stats.teams import BATCH, STRETCH, join_team, team_reducer
 from jitops.stats.vectors import larger, plus
 

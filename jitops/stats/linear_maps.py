@@ -19,9 +19,9 @@ from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
+from jitops._core.streaming import drain, lookahead
 from jitops._core.threads import run_ranges
 from jitops.stats.arrange import SHORT
-from jitops.stats.memory import drain, lookahead
 from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map
 
 SMALL = 1 << 18  # up to this many elements, the table costs more than it saves

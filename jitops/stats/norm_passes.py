@@ -20,6 +20,7 @@ from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops._core.loops import map_rule
+from jitops._core.streaming import lookahead
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
 from jitops.stats.arrange import SHORT, reduction
@@ -36,7 +37,6 @@ from jitops.stats.deviations import (
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over, fold_stacked
 from jitops.stats.linear_maps import linear_map, suits_linear_map
-from jitops.stats.memory import lookahead
 from jitops.stats.teams import lanes_for, launch_teams, power_of_two, rows_suffice
 
 f64 = np.float64

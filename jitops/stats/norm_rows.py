@@ -9,8 +9,8 @@ import numpy as np
 from jitops._core.compile import FUSE, kernel, rule
 from jitops._core.cuda import cuda_kernel
 from jitops._core.scalar import sqrt
+from jitops._core.streaming import drain
 from jitops.stats.deviations import mean_and_scatter, usable
-from jitops.stats.memory import drain
 from jitops.stats.teams import join_team, row_map, row_sums
 
 f64 = np.float64

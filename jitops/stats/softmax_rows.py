@@ -13,8 +13,8 @@ from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import log
+from jitops._core.streaming import drain, lookahead
 from jitops._core.threads import run_ranges
-from jitops.stats.memory import drain, lookahead
 from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map, row_max, row_sums
 from jitops.stats.vectors import decay
 

@@ -19,9 +19,9 @@ from jitops._core.devices import multiprocessors
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import lowest_bit
+from jitops._core.streaming import STREAMED, address, prefetch, stack_like, stream
 from jitops._core.threads import GRAIN
 from jitops._core.warp import thread_index
-from jitops.stats.memory import STREAMED, address, prefetch, stack_like, stream
 from jitops.stats.vectors import larger, plus
 
 BATCH = 8  # loads that a GPU thread has in flight

@@ -1,5 +1,6 @@
 import pytest
 
+from jitops._core import streaming
 from jitops._core import threads as pool
 from jitops.scatter import atomic_cuda, bucket_cpu, fold, fold_cpu, fold_cuda
 from tests.support import threads
@@ -11,6 +12,7 @@ def as_if_large(monkeypatch):
     for module, name, value in (
         (pool, "GRAIN", 4),
         (fold_cpu, "GRAIN", 4),
+        (streaming, "STREAM_BYTES", 0),
         (fold_cpu, "SMALL", 0),
         (fold_cpu, "CACHED", 16),
         (bucket_cpu, "ELEMENTS", (8, 32)),

@@ -246,3 +246,11 @@ def test_more_than_2_31_elements(device):
     jo.scatter_add(x, [2**21, 2**21], 3, inplace=True)
     jo.scatter_update(x.ravel(), [2**31 + 1], 9, inplace=True)
     assert device.get(jo.gather(x, 2**21))[:3].tolist() == [6, 9, 6]
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_rows_that_bypass_the_caches(dtype, rng):
+    x, ids = rng.integers(0, 99, (2, 7, 37)).astype(dtype), np.array([3, -1, 0, 6, 3, 7])
+    want = reference.gather(x, ids, 1, "drop", 5)
+    np.testing.assert_array_equal(jo.gather(x, ids, axis=1, mode="drop", fill_value=5), want)

@@ -1,11 +1,10 @@
 import pytest
 
-from jitops._core import threads
+from jitops._core import streaming, threads
 from jitops.stats import (
     deviations,
     folds,
     linear_maps,
-    memory,
     norm_passes,
     scans,
     softmax_rows,
@@ -25,7 +24,7 @@ def as_if_large(monkeypatch):
             (folds, "PART_ROWS", 8),
             (folds, "ITEMS", 2),
             (teams, "ITEMS", 2),
-            (memory, "STREAM_BYTES", 0),
+            (streaming, "STREAM_BYTES", 0),
             (linear_maps, "SMALL", 0),
             (linear_maps, "HELD_WIDTH", 30),
             (norm_passes, "TINY", 0),
