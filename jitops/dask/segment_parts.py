@@ -20,7 +20,6 @@ from jitops.dask.merges import (
     Moments,
     deviations,
     finished,
-    finite,
     merge_extrema,
     merge_moments,
     moments_from,
@@ -128,11 +127,17 @@ def variance(correction: float, fill: Any) -> Reduction:
 
 class Exponentials(NamedTuple):
     top: Array
-    total: Array  # of ``exp(item - finite(top))``
+    total: Array  # of ``_exp_below(item, top)``
+
+
+def _exp_below(x: Array, top: Array) -> Array:
+    """``exp(x - top)``: 1 for an item as infinite as the maximum, and 0 for a masked one."""
+    top = np.where(top == -np.inf, 0, top)
+    return np.exp(np.where(x == top, 0, x - top))
 
 
 def _terms(data: Array, ids: Array, segments: Segments, top: Array) -> Array:
-    return np.exp(cast(data, np.float64) - segments.spread(finite(top), ids))
+    return _exp_below(cast(data, np.float64), segments.spread(top, ids))
 
 
 def _exponentials(data: Array, ids: Array, segments: Segments, _: Array) -> Exponentials:
@@ -143,12 +148,11 @@ def _exponentials(data: Array, ids: Array, segments: Segments, _: Array) -> Expo
 
 def _merge_exponentials(a: Exponentials, b: Exponentials) -> Exponentials:
     top = np.maximum(a.top, b.top)
-    shift = finite(top)
-    return Exponentials(top, a.total * np.exp(a.top - shift) + b.total * np.exp(b.top - shift))
+    return Exponentials(top, a.total * _exp_below(a.top, top) + b.total * _exp_below(b.top, top))
 
 
 def _logarithm(state: Exponentials, _: Array) -> Array:
-    return np.log(state.total) + finite(state.top)
+    return np.log(state.total) + state.top
 
 
 SUM, PROD = Reduction(_sums, operator.add), Reduction(_products, operator.mul)
