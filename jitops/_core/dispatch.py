@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 import sys
@@ -144,7 +145,7 @@ def _wrapper(crossing: _Crossing) -> Any:
         named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
     )
     namespace = {
-        "__name__": __name__,
+        "__builtins__": builtins,  # torch.compile expects every function's globals to have it
         "_function": function,
         "_cross": crossing.call,
         "_eagerly": eagerly,

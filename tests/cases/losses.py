@@ -41,7 +41,7 @@ def list_mle(scores, relevance):
     assert scores.ndim == 2
 
     def one(s, r):
-        s = s[[i for i in sorted(range(len(s)), key=lambda i: -r[i].item()) if s[i] != -np.inf]]
+        s = s[[i for i in sorted(range(len(s)), key=lambda i: -float(r[i])) if s[i] != -np.inf]]
         return sum(special.logsumexp(s[i:]) - s[i] for i in range(len(s)))
 
     return np.array([one(s, r) for s, r in zip(scores, relevance, strict=True)])
