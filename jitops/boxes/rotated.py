@@ -7,6 +7,7 @@ depends on which side of an edge a point falls, so edges that nearly coincide co
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from jitops._core.compile import rule
@@ -75,7 +76,7 @@ def rotated_iou(a: Any, b: Any, offset: Any) -> Any:
 def _iou_unless_far(a: Any, b: Any, offset: Any) -> Any:
     p, q = half_extents(a), half_extents(b)
     reach = p[2] + p[3] + q[2] + q[3] + 0 * (p[4] + q[4])  # NaN if an angle is
-    far = (p[0] - q[0]) ** 2 + (p[1] - q[1]) ** 2 > reach**2
+    far = reach**2 < (p[0] - q[0]) ** 2 + (p[1] - q[1]) ** 2 < math.inf
     return like(a[0], 0.0 if far else _iou(p, q))
 
 
