@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 import tracemalloc
 
@@ -75,21 +76,31 @@ def jobs(n):
     }
 
 
-def microseconds(call):
-    call()
-    return 1e3 * statistics.median(timeit.repeat(call, number=1000, repeat=9))
+def microseconds(calls, seconds=30):
+    """Each call's best batch. They take turns, as a shared core has slow spells of many seconds."""
+    best, deadline = dict.fromkeys(calls, math.inf), time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for name, call in calls.items():
+            best[name] = min(best[name], 1e6 * timeit.timeit(call, number=200) / 200)
+    return best
 
 
 def tiny_calls():
-    x = np.ones(16, np.float32)
-    report("(NumPy's add) on 16 values", microseconds(lambda: x + x), "us")
-    for name, call in jobs(16).items():
-        report(f"{name} on 16 values", microseconds(call), "us", 10)
-    schedule = jo.schedules.polynomial_decay(1.0, 100, cycle=True)
-    report("a schedule on an int", microseconds(lambda: schedule(12345)), "us", 2)
-    variable = jo.Variable(x)
-    extra = microseconds(lambda: variable * variable) - microseconds(lambda: x * x)
-    report("recording an op", extra, "us", 5)
+    schedule, x = jo.schedules.polynomial_decay(1.0, 100, cycle=True), np.ones(16, np.float32)
+    variable, ops = jo.Variable(x), jobs(16)
+    for call in ops.values():
+        call()
+    others = {
+        "schedule": lambda: schedule(12345),
+        "recorded": lambda: variable * variable,
+        "plain": lambda: x * x,
+    }
+    best = microseconds(ops | others)
+    report("(NumPy's multiply) on 16 values", best["plain"], "us")
+    for name in ops:
+        report(f"{name} on 16 values", best[name], "us", 10)
+    report("a schedule on an int", best["schedule"], "us", 2)
+    report("recording an op", best["recorded"] - best["plain"], "us", 5)
 
 
 def peak_bytes(call):
