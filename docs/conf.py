@@ -21,6 +21,8 @@ autodoc_member_order = "bysource"
 napoleon_use_ivar = True
 doctest_default_flags = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
 doctest_global_setup = "import numpy as np\nimport jitops as jo"
+# The examples of `save` and `load` write to the working folder.
+doctest_global_cleanup = "import pathlib\npathlib.Path('run.npz').unlink(missing_ok=True)"
 # Examples find their data from __file__, which the plot directive leaves unset.
 plot_pre_code = f"""{doctest_global_setup}
 import matplotlib.pyplot as plt
