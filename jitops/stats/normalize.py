@@ -31,7 +31,9 @@ def _normalize(x: Array, weight: Array, bias: Array, *, norm: Norm) -> Any:
     return norm_passes.forward(x, weight, bias, axes, style)
 
 
-def _composed_gradients(g: Array, x: Array, weight: Array, norm: Norm) -> tuple[Array, ...]:
+def _composed_gradients(
+    needed: Any, g: Array, x: Array, weight: Array, norm: Norm
+) -> tuple[Array, ...]:
     axes, style, _ = norm
 
     def average(values: Array) -> Array:
@@ -46,7 +48,7 @@ def _composed_gradients(g: Array, x: Array, weight: Array, norm: Norm) -> tuple[
     scaled = g * weight
     level = average(scaled) if style.centred else 0
     dx = (scaled - level - unit * average(scaled * unit)) * scale
-    return dx, unbroadcast(g, weight), unbroadcast(g * unit, weight)
+    return dx, needed[2] and unbroadcast(g, weight), needed[1] and unbroadcast(g * unit, weight)
 
 
 @_normalize.defvjp_joint
@@ -56,7 +58,7 @@ def _normalize_gradients(
     axes, style, aligned = norm
     factor = filled(x, aligned, 1, x.dtype) if weight is None else weight.reshape(aligned)
     if is_recorded(g[0], x, weight, bias):
-        dx, dbias, dweight = _composed_gradients(g[0], x, factor, norm)
+        dx, dbias, dweight = _composed_gradients(needed, g[0], x, factor, norm)
     else:
         wanted = any(needed[1:])
         dx, dbias, dweight = norm_passes.backward(x, g[0], factor, out[1], axes, style, wanted)
