@@ -6,7 +6,7 @@ import builtins
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -130,14 +130,11 @@ def _compiled(source: str) -> CodeType:
     return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
 
 
-def _wrapper(crossing: _Crossing) -> Any:
-    function, code = crossing.function, crossing.function.__code__
-    count = code.co_argcount + code.co_kwonlyargcount
-    positional, keywords = (
-        code.co_varnames[: code.co_argcount],
-        code.co_varnames[code.co_argcount : count],
-    )
-    rest = [f"**{code.co_varnames[count]}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+def _wrapper(crossing: _Crossing, parameters: Collection[inspect.Parameter]) -> Any:
+    function = crossing.function
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
     source = _WRAPPER.format(
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
         all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
@@ -155,7 +152,7 @@ def _wrapper(crossing: _Crossing) -> Any:
         "_ndarray": ndarray,
         "_PLAIN": PLAIN_DTYPES,
     }
-    named = _compiled(source).replace(co_name=code.co_name)
+    named = _compiled(source).replace(co_name=function.__name__)
     public = FunctionType(named, namespace, None, function.__defaults__)
     public.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(public, function)
@@ -181,7 +178,7 @@ def op(
             frozenset([*nullable, *(name for name in names if parameters[name].default is None)]),
             names[0] if narrow is _FIRST else narrow,
         )
-        return cast(F, _wrapper(crossing))
+        return cast(F, _wrapper(crossing, parameters.values()))
 
     return decorate
 

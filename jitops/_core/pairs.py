@@ -12,7 +12,7 @@ from numpy import ndarray
 from jitops._core.boundary import Boundary, Role
 from jitops._core.devices import CPU
 from jitops._core.each import Each
-from jitops._core.kinds import TORCH, Array, kind_of
+from jitops._core.kinds import Array, constant
 from jitops._core.layout import dense
 from jitops._core.threads import run_ranges, threads_for
 
@@ -45,7 +45,7 @@ class Pair:
             self.shape: tuple[int, ...] = x.shape
             self.x, self.y = x.ravel(), y.ravel()
         else:
-            x, y = (each.detach() if kind_of(each) is TORCH else each for each in (x, y))
+            x, y = constant(x), constant(y)
             self._convert(names[0].format(key), x, names[1].format(key), y, both)
 
     def _convert(self, x_name: str, x: Any, y_name: str, y: Any, both: bool) -> None:
