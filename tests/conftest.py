@@ -58,7 +58,18 @@ def _own_kernels_are_cacheable(monkeypatch):
     monkeypatch.setattr(compiling, "fingerprint", strict)
 
 
+def _device_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {}).get("device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        named = item.get_closest_marker("real_gpu") or "cuda" in item.fixturenames
+        if _device_of(item) == "cuda" or (named and _device_of(item) != "cpu"):
+            item.add_marker("cuda")
+
+
 def pytest_runtest_setup(item):
-    on_cpu = getattr(item, "callspec", None) and item.callspec.params.get("device") == "cpu"
-    if item.get_closest_marker("real_gpu") and not on_cpu and not gpu.has_real_gpu():
+    if item.get_closest_marker("real_gpu") and _device_of(item) != "cpu" and not gpu.has_real_gpu():
         pytest.skip("needs a real GPU")

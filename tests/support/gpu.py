@@ -13,12 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 
 from jitops._core import cuda, devices, kinds
-from tests.support.simulator import Memory, Simulator
 
 CAPABILITY = (9, 0)
 # "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
 MODE = os.environ.get("JITOPS_TEST_CUDA", "ptx")
-_simulator = Simulator()
 compiled = {}  # kernel name -> the code of its latest launch
 
 
@@ -54,15 +52,22 @@ def compiler_without_driver():
 
 
 @functools.cache
+def simulator():
+    from tests.support.simulator import Simulator  # which needs greenlet
+
+    return Simulator()
+
+
+@functools.cache
 def _native():
     from tests.support.native import Native
 
-    return Native(_simulator)
+    return Native(simulator())
 
 
 def _simulate(function, grid, block, args):
-    with _simulator.standing_in_for(cuda.cuda):
-        _simulator.launch(function, grid, block, args)
+    with simulator().standing_in_for(cuda.cuda):
+        simulator().launch(function, grid, block, args)
 
 
 def _note(library):
@@ -76,6 +81,8 @@ def ptx_of(name):
 
 
 def _as_numba_passes(value):
+    from tests.support.simulator import Memory
+
     if isinstance(value, tuple):
         return tuple(map(_as_numba_passes, value))
     if isinstance(value, np.ndarray):
