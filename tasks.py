@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Project tasks. Each makes the virtual environment it needs, so only Python has to be installed.
+"""Project tasks. All but `gpu` make the virtual environment they need, so Python is enough.
 
   demo      run the main job on real data and save a picture
   test      run the test suite
@@ -7,6 +7,7 @@
   lint      run ruff on all code and mypy on the package
   docs      build the manual into build/docs, running its examples and doctests
   race      race each op beside its peers: race [PATTERN] [--device cuda]
+  gpu       check a GPU with this Python's own packages, and write a report: gpu [PATTERN]
   budgets   measure start-up, tiny calls, memory and growth against their limits
   asv       run an asv command: asv continuous main HEAD
   smoke     run each asv benchmark once, to show that it works
@@ -119,6 +120,10 @@ def race(*args):
     run(python, "-m", "benchmarks.race", *args)
 
 
+def gpu(*args):
+    run(sys.executable, ROOT / "tools" / "gpu_report.py", *args, cwd=None)
+
+
 def budgets(*args):
     run(development(), "-m", "benchmarks.budgets", *args)
 
@@ -163,7 +168,7 @@ def package():
 if __name__ == "__main__":
     tasks = {
         task.__name__: task
-        for task in (demo, test, quick, lint, docs, race, budgets, asv, smoke, package)
+        for task in (demo, test, quick, lint, docs, race, gpu, budgets, asv, smoke, package)
     }
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)

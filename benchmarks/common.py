@@ -1,8 +1,10 @@
 """What the asv benchmarks and the race share."""
 
 import abc
+import sys
 
 import jitops as jo
+from jitops._core import devices
 
 DEVICES = ["cpu", "cuda"]
 
@@ -21,6 +23,20 @@ def finish(device):
         import cupy
 
         cupy.cuda.Device().synchronize()
+
+
+def free_memory(device):
+    if device == "cpu":
+        return devices.total_memory(devices.CPU)
+    return devices.cupy().cuda.Device().mem_info[0]
+
+
+def release(device):
+    """Give the GPU back what CuPy and torch have cached."""
+    if device == "cuda":
+        devices.cupy().get_default_memory_pool().free_all_blocks()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
 
 
 class Timed(abc.ABC):

@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 import jitops
-from jitops._core import cuda, devices
+from jitops._core import cubins, devices
 from jitops._core.cache import cache_dir
 from jitops._precompile import FAMILIES
 
@@ -42,7 +42,7 @@ def _cache() -> str:
 def _gpus() -> list[tuple[str, str]]:
     try:
         count = devices.gpu_count()
-        cuda.compiler()
+        cubins.compiler()
     except (ImportError, RuntimeError) as error:
         return [("cuda", f"off: {error}")]
     found = map(devices.cupy().cuda.runtime.getDeviceProperties, range(count))

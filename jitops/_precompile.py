@@ -49,5 +49,5 @@ def precompile(
     parse_device(device)
     for name in chosen:
         warm_up = importlib.import_module(f"jitops.{name}._warmup").warm_up
-        for dtype in floats:
+        for dtype in floats * (1 if device == "cpu" else 2):  # a second call records a GPU's plan
             warm_up(functools.partial(to_device, device=device), np.dtype(dtype))

@@ -1,10 +1,11 @@
 """Fixtures and settings for every test."""
 
+import functools
 import os
 
 # Before Numba is imported: an out-of-bounds access in a CPU kernel then raises IndexError.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of a GPU
 os.environ.setdefault("MPLBACKEND", "agg")
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitops._core import compile as compiling
+from jitops._core import interop, kinds, replay
 from jitops._core.fingerprint import OpaqueError
 from tests.support import Device, gpu
 
@@ -34,6 +36,29 @@ def device(request):
 @pytest.fixture(name="cuda")
 def cuda_device():
     return Device("cuda")
+
+
+@pytest.fixture
+def tensor_on(device, monkeypatch):
+    """Makes tensors on the `device`. Without a GPU, those on the CPU pass for CUDA tensors."""
+    torch = pytest.importorskip("torch")
+    if device.simulated:
+        monkeypatch.setattr(type(kinds.TORCH), "device", lambda self, x: 0)
+        monkeypatch.setattr(interop, "torch_device", lambda index: torch.device("cpu"))
+        monkeypatch.setattr(interop, "torch_stream", lambda index: 1)
+    return functools.partial(torch.tensor, device="cpu" if device.simulated else device.name)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests(monkeypatch):
+    """They may have been recorded under other thresholds."""
+    used, run = set(), replay.Plans.run
+    monkeypatch.setattr(
+        replay.Plans, "run", lambda self, values: used.add(self) or run(self, values)
+    )
+    yield
+    for plans in used:
+        plans._replays.clear()
 
 
 @pytest.fixture

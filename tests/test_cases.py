@@ -6,7 +6,6 @@ import pytest
 import jitops as jo
 from jitops._core import tree
 from tests.cases import all_cases
-from tests.support import gpu
 
 CASES = all_cases()
 TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -176,20 +175,17 @@ def test_refused_arrays(case, cuda, rng):
 
 @rows()
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    "device", ["cpu", "cuda"] if gpu.has_real_gpu() else ["cpu"], indirect=True
-)
-def test_torch(case, device, dtype, rng):
+def test_torch(case, tensor_on, dtype, rng):
     torch = pytest.importorskip("torch")
 
     def tensor(x):
-        x = torch.tensor(x, device=device.name)
+        x = tensor_on(x)
         return x.to(getattr(torch, dtype)) if x.is_floating_point() else x
 
     def array(x):
         if not hasattr(x, "shape"):
             return x
-        assert isinstance(x, torch.Tensor) and x.device.type == device.name
+        assert isinstance(x, torch.Tensor) and x.device == tensor_on(0).device
         return (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy()
 
     tensors = on_arrays(tensor, case.inputs(rng))
@@ -208,11 +204,17 @@ def test_torch(case, device, dtype, rng):
 
 
 @rows()
-def test_jax(case, rng):
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.real_gpu)], indirect=True
+)
+def test_jax(case, device, rng):
     jax = pytest.importorskip("jax")
-    args = in_dtype(case.inputs(rng), "float32")
-    result = case(*on_arrays(jax.numpy.asarray, args))
+    if device.is_cuda and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX for CUDA")
+    args, place = in_dtype(case.inputs(rng), "float32"), jax.devices(device.name)[0]
+    result = case(*on_arrays(lambda x: jax.device_put(x, place), args))
     for x in tree.leaves(result):
+        assert not hasattr(x, "shape") or x.device == place
         assert not hasattr(x, "shape") or (isinstance(x, jax.Array) and x.dtype.itemsize <= 4)
     assert_matches(case, result, args, "float32", check_dtype=False)
 

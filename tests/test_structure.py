@@ -45,7 +45,7 @@ def test_imports_point_down_or_sideways_with_no_cycle():
 @pytest.mark.parametrize(
     ("library", "allowed"),
     [
-        ("numba.cuda", ["jitops/_core/cuda.py"]),
+        ("numba.cuda", ["jitops/_core/cubins.py"]),
         ("cupy", ["jitops/_core/devices.py"]),
         ("torch", []),
         ("jax", []),

@@ -10,12 +10,21 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy import ndarray
 
-from jitops._core import devices, tree
+from jitops._core import devices, interop, tree
 from jitops._core.devices import CPU, device_name
-from jitops._core.kinds import NUMPY, TRACED, Array, Kind, Traced, as_array, detach, kind_of
-
-PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
-"""The dtypes that kernels are compiled for."""
+from jitops._core.kinds import (
+    JAX,
+    NUMPY,
+    PLAIN_DTYPES,
+    TORCH,
+    TRACED,
+    Array,
+    Kind,
+    Traced,
+    as_array,
+    detach,
+    kind_of,
+)
 
 
 class Role(enum.IntFlag):
@@ -69,6 +78,8 @@ class Boundary:
         self.halves: dict[str, tuple[str, Array]] = {}
         self._tensors: list[Array] = []
         self._written: list[tuple[Array, Array, bool]] = []
+        self._kinds: set[Kind] = set()
+        self._borrowed: list[Array] = []  # views of JAX's memory
         first = None
         for name, value in arguments:
             if type(value) is ndarray and self.device == CPU:
@@ -88,24 +99,31 @@ class Boundary:
                     f"{first} and {name} must be on the same device, got "
                     f"{device_name(self.device)} and {device_name(device)}; see jitops.to_device"
                 )
+            self._kinds.add(kind)
             if kind.foreign and (not self.kind.foreign or kind.needs_grad(value)):
                 self.kind, self.like = kind, value
 
     def __enter__(self) -> Boundary:
-        if self.device != CPU:
+        if self.device != CPU and (self.kind.foreign or self.device != devices.current_device()):
             with contextlib.ExitStack() as contexts:
-                contexts.enter_context(devices.cupy().cuda.Device(self.device))
-                contexts.enter_context(self.kind.stream(self.device))
+                if self.device != devices.current_device():
+                    contexts.enter_context(devices.cupy().cuda.Device(self.device))
+                if TORCH in self._kinds:
+                    contexts.enter_context(interop.as_torch(self.device, len(self._kinds) > 1))
+                if JAX in self._kinds:
+                    contexts.callback(interop.keep_until_done, self._borrowed)
                 self._contexts = contexts.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._contexts is not None:
             self._contexts.close()
+            self._contexts = None
 
     def resume(self, earlier: Boundary) -> None:
         """Let results depend on the arguments that an `earlier` crossing took."""
         self.halves, self._tensors = dict(earlier.halves), list(earlier._tensors)
+        self._borrowed += earlier._borrowed
         self._traced, self._bridge = earlier._traced, earlier._bridge and earlier._bridge.copy()
 
     def take(self, name: str, value: Any, role: int = 0) -> Array:
@@ -127,6 +145,8 @@ class Boundary:
             raw = kind.unwrap(value)
         except TypeError as error:
             raise _named(name, error) from None
+        if kind is JAX:
+            self._borrowed.append(raw)
         if raw.dtype not in PLAIN_DTYPES:
             raw = _supported(name, raw, role)
         if kind is TRACED:

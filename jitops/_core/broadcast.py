@@ -67,15 +67,21 @@ def merge_axes(
 
 
 @rule
+def split(position: Any, size: Any) -> tuple[Any, Any]:
+    """``divmod`` for numbers that are not negative."""
+    outer = np.int64(0)
+    if position >= size:  # a division is slow, and many positions need none
+        outer = np.int64(np.uint64(position) // np.uint64(size))
+    return outer, position - outer * size
+
+
+@rule
 def offset(position: Any, sizes: Any, steps: Any, operand: int) -> int:
     """Where an operand keeps the element at a flat `position` among the axes of `merge_axes`."""
     first, total = operand * len(sizes), 0
     for axis in range(len(sizes) - 1, 0, -1):
-        outer = np.int64(0)
-        if position >= sizes[axis]:  # a division is slow, and many positions need none
-            outer = np.int64(np.uint64(position) // np.uint64(sizes[axis]))
-        total += (position - outer * sizes[axis]) * steps[first + axis]
-        position = outer
+        position, within = split(position, sizes[axis])
+        total += within * steps[first + axis]
     return total + position * steps[first]
 
 

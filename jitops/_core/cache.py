@@ -13,7 +13,6 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ import numba
 import numpy as np
 from numba.core import config, serialize
 from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -51,52 +51,59 @@ def _toolchain() -> tuple[object, ...]:
     )
 
 
+def _path(identity: object) -> Path | None:
+    name = hashlib.sha256(repr((identity, _toolchain())).encode()).hexdigest()[:40]
+    folder = cache_dir()
+    return folder and folder / f"{name}.kernel"
+
+
+def _digest(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + payload).digest()
+
+
+def load(identity: object) -> Any:
+    """The build stored for `identity`, whose ``repr`` tells it from all others; or None."""
+    if (path := _path(identity)) is None:
+        return None
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return pickle.loads(payload) if _digest(path, payload) == digest else None
+
+
+def store(identity: object, build: Any) -> None:
+    if (path := _path(identity)) is None:
+        return
+    payload, draft = serialize.dumps(build), path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(_digest(path, payload) + payload)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
 class DiskCache(NullCache):
-    """Takes the place of a Numba dispatcher's own cache.
+    """Takes the place of a CPU dispatcher's own cache. `key` identifies the source and options."""
 
-    `key` identifies the source and the options. `pack` turns a build into something picklable, or
-    None if it must not be stored; `unpack` reverses that, given Numba's target context.
-    """
-
-    def __init__(
-        self, key: str, pack: Callable[[Any], Any], unpack: Callable[[Any, Any], Any]
-    ) -> None:
-        self._key, self._pack, self._unpack = key, pack, unpack
+    def __init__(self, key: str) -> None:
+        self._key = key
         self._processor: object = None
 
-    def _name(self, signature: Any) -> str:
-        identity = (self._key, str(signature), self._processor, _toolchain())
-        return hashlib.sha256(repr(identity).encode()).hexdigest()[:40] + ".kernel"
-
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        folder = cache_dir()
-        if folder is None:
-            return None
         self._processor = target_context.codegen().magic_tuple()
-        name = self._name(sig)
         try:
-            stored = (folder / name).read_bytes()
-        except OSError:
-            return None
-        digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(name.encode() + payload).digest() != digest:
-            return None
-        try:
-            return self._unpack(target_context, pickle.loads(payload))
+            if (packed := load((self._key, str(sig), self._processor))) is None:
+                return None
+            target_context.refresh()
+            return CompileResult._rebuild(target_context, *packed)
         except (ImportError, AttributeError):  # built from a module that this process lacks
             return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        folder = cache_dir()
-        packed = None if folder is None else self._pack(data)
-        if folder is None or packed is None:
-            return
-        name, payload = self._name(sig), serialize.dumps(packed)
-        draft = folder / f"{uuid.uuid4().hex}.draft"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(hashlib.sha256(name.encode() + payload).digest() + payload)
-            draft.replace(folder / name)
-        except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+    def save_overload(self, sig: Any, data: CompileResult) -> None:
+        # Large closed-over arrays are compiled in by address, which no other process shares.
+        if cache_dir() and not data.library.has_dynamic_globals:
+            store((self._key, str(sig), self._processor), data._reduce())

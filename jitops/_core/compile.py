@@ -16,7 +16,6 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numba
 from numba import extending
-from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.target_extension import current_target
 
@@ -57,10 +56,18 @@ class built_once:
 
 
 class Bound(NamedTuple):
-    """A function ready for Numba, and its cache key (None if it cannot be cached safely)."""
+    """A function ready for Numba, and its `key_of`."""
 
     function: FunctionType
     key: str | None
+
+
+def key_of(function: Any, *options: object) -> str | None:
+    """What identifies the code of `function` in the cache; None if it cannot be cached safely."""
+    try:
+        return fingerprint(function, *options)
+    except OpaqueError:
+        return None
 
 
 def bind(function: Any, *options: object) -> Bound:
@@ -69,10 +76,7 @@ def bind(function: Any, *options: object) -> Bound:
     Numba links by name, so two closures of one factory, cached by different processes, would
     otherwise be taken for each other.
     """
-    try:
-        key: str | None = fingerprint(function, *options)
-    except OpaqueError:
-        key = None
+    key = key_of(function, *options)
     namespace = {
         name: value.resolve() if isinstance(value, Deferred) else value
         for name, value in globals_read(function).items()
@@ -143,16 +147,6 @@ def variant(of: Any, target: str) -> Callable[[F], F]:
     return register
 
 
-def _pack(build: CompileResult) -> Any:
-    # Large closed-over arrays are compiled in by address, which no other process shares.
-    return None if build.library.has_dynamic_globals else build._reduce()
-
-
-def _unpack(context: Any, packed: Any) -> CompileResult:
-    context.refresh()
-    return CompileResult._rebuild(context, *packed)
-
-
 class Kernel:
     """A CPU function, compiled on first use for each argument type. It runs without the GIL."""
 
@@ -164,7 +158,7 @@ class Kernel:
         function, key = bind(self.function, self._options)
         dispatcher = numba.jit(function, nopython=True, **self._options)
         if key is not None:
-            dispatcher._cache = DiskCache(key, _pack, _unpack)
+            dispatcher._cache = DiskCache(key)
         return dispatcher
 
     # A property that yields the dispatcher: a call then goes straight to it, with no Python frame.

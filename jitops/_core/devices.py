@@ -48,7 +48,7 @@ def parse_device(device: Any) -> int:
     if match is None:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
     count = gpu_count()
-    index = int(match[1] or cupy().cuda.runtime.getDevice())
+    index = int(match[1] or current_device())
     if index >= count:
         raise ValueError(f"device must be one of the {count} GPUs present, got {device!r}")
     return index
@@ -64,11 +64,27 @@ def total_memory(device: int) -> int:
     return 2**46  # Windows does not overcommit, so the allocation itself fails at once
 
 
+def current_device() -> int:
+    return cupy().cuda.runtime.getDevice()
+
+
 @functools.cache
-def _multiprocessors(device: int) -> int:
-    return int(cupy().cuda.Device(device).attributes["MultiProcessorCount"])
+def _attributes(device: int) -> dict[str, int]:
+    return cupy().cuda.Device(device).attributes
 
 
 def multiprocessors() -> int:
     """The number of streaming multiprocessors on the current GPU."""
-    return _multiprocessors(cupy().cuda.runtime.getDevice())
+    return _attributes(current_device())["MultiProcessorCount"]
+
+
+def architecture() -> int:
+    """The compute capability of the current GPU, such as 90."""
+    return int(cupy().cuda.Device().compute_capability)
+
+
+def name_failure(error: Exception, name: str) -> None:
+    """Put `name` before the message of an error that CUDA, CuPy or torch's allocator reports."""
+    kind = type(error)
+    if (kind.__module__.startswith("cupy") or kind.__name__ == "OutOfMemoryError") and error.args:
+        error.args = (f"{name}: {error.args[0]}", *error.args[1:])

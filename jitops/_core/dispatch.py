@@ -6,17 +6,18 @@ import builtins
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy import ndarray
 
 from jitops._core import devices
-from jitops._core.boundary import PLAIN_DTYPES, Boundary, Role, is_plain
+from jitops._core.boundary import Boundary, Role, is_plain
 from jitops._core.devices import CPU
-from jitops._core.kinds import NUMPY, Array, Traced, kind_of
+from jitops._core.kinds import NUMPY, PLAIN_DTYPES, Array, Traced, detach, is_cupy, kind_of
+from jitops._core.replay import Plans
 from jitops._core.tree import map_named
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,16 +65,61 @@ def _holds_plain(x: Any) -> bool:
     return isinstance(x, Traced) and is_plain(x.array)
 
 
-class _Crossing(NamedTuple):
-    """Calls an op's body through a `Boundary`."""
+def _is_ready_on(device: int, x: Any) -> bool:
+    return (
+        is_cupy(x)
+        and x.dtype in PLAIN_DTYPES
+        and x.data.device_id == device
+        and not x.data.ptr % x.itemsize
+    )
 
-    function: Any
-    roles: dict[str, int]  # in the order of the signature
-    nullable: frozenset[str]
-    narrow: Any
+
+class _Crossing:
+    """Calls an op's body on anything but plain NumPy arrays."""
+
+    def __init__(
+        self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
+    ) -> None:
+        self.function = function
+        self.parameters = parameters = inspect.signature(function, follow_wrapped=False).parameters
+        names = sorted(roles, key=list(parameters).index)
+        self.roles = {name: int(roles[name]) for name in names}
+        self.nullable = {*nullable, *(name for name in names if parameters[name].default is None)}
+        self.narrow = names[0] if narrow is _FIRST else narrow
+        self.writes = max(self.roles.values()) >= _OUT
+        # A plan would freeze a random op's draw.
+        self.plans = (
+            None if "rng" in self.parameters else Plans(function.__name__, self._by_position)
+        )
+
+    def route(self, values: dict[str, Any]) -> Any:
+        """`values` holds every argument by name."""
+        try:
+            if self.plans and (result := self.plans.run(tuple(values.values()))) is not None:
+                return result
+            return self.function(**values) if self._needs_no_boundary(values) else self.call(values)
+        except Exception as error:
+            devices.name_failure(error, self.function.__name__)
+            raise
+
+    def _by_position(self, values: tuple[Any, ...]) -> Any:
+        return self.call(dict(zip(self.parameters, values, strict=True)))
+
+    def _needs_no_boundary(self, values: dict[str, Any]) -> bool:
+        """Whether all arrays are CuPy's, or Variables of them, on the current GPU."""
+        device = None
+        for name, role in self.roles.items():
+            if (value := values[name]) is None and name in self.nullable:
+                continue
+            if not (role & _CONSTANT or self.writes):
+                value = detach(value)
+            if device is None and is_cupy(value):
+                device = devices.current_device()
+            if role >= _OUT or device is None or not _is_ready_on(device, value):
+                return False
+        return device is not None
 
     def call(self, values: dict[str, Any]) -> Any:
-        """`values` holds every argument by name."""
         arguments = []
         for name, role in self.roles.items():
             value = values[name]
@@ -119,7 +165,7 @@ def _plain_test(name: str, crossing: _Crossing) -> str:
     others = [f"{name} is None"] if name in crossing.nullable else []
     if role & (_NUMBER | _TUPLE | _SEQUENCE):
         others.append(f"_passes({name}, {role})")
-    if not role & _CONSTANT and max(crossing.roles.values()) < _OUT:
+    if not (role & _CONSTANT or crossing.writes):
         others.append(f"_holds_plain({name})")
     return f"({array} if _type({name}) is _ndarray else {' or '.join(others) or False})"
 
@@ -130,8 +176,8 @@ def _compiled(source: str) -> CodeType:
     return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
 
 
-def _wrapper(crossing: _Crossing, parameters: Collection[inspect.Parameter]) -> Any:
-    function = crossing.function
+def _wrapper(crossing: _Crossing) -> Any:
+    function, parameters = crossing.function, crossing.parameters.values()
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
@@ -144,7 +190,7 @@ def _wrapper(crossing: _Crossing, parameters: Collection[inspect.Parameter]) -> 
     namespace = {
         "__builtins__": builtins,  # torch.compile expects every function's globals to have it
         "_function": function,
-        "_cross": crossing.call,
+        "_cross": crossing.route,
         "_eagerly": eagerly,
         "_passes": _passes,
         "_holds_plain": _holds_plain,
@@ -170,15 +216,8 @@ def op(
     """
 
     def decorate(function: F) -> F:
-        parameters = inspect.signature(function, follow_wrapped=False).parameters
-        names = sorted([*arrays, *roles], key=list(parameters).index)
-        crossing = _Crossing(
-            function,
-            {name: int(roles.get(name, Role.ARRAY)) for name in names},
-            frozenset([*nullable, *(name for name in names if parameters[name].default is None)]),
-            names[0] if narrow is _FIRST else narrow,
-        )
-        return cast(F, _wrapper(crossing, parameters.values()))
+        crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
+        return cast(F, _wrapper(crossing))
 
     return decorate
 
@@ -199,6 +238,8 @@ class Variants:
             if type(arg) is ndarray or (kind := kind_of(arg)) is NUMPY:
                 break
             if kind is not None:
+                if arg.data.device_id == devices.current_device():
+                    return self.cuda(*args, **options)
                 with arg.device:
                     return self.cuda(*args, **options)
         return self.cpu(*args, **options)

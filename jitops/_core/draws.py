@@ -49,6 +49,18 @@ def uniform64(key: Any, position: Any) -> Any:
 
 
 @rule
+def exponential(key: Any, position: Any, like: Any) -> Any:
+    """``-log(uniform64(key, position))``, computed in the float type of `like`.
+
+    Near 0, where the winner of a race lies, it starts from ``1 - u`` and so keeps all its digits.
+    """
+    bits, real = _bits(key, position) >> u64(12), type(like)
+    if bits >> u64(51):
+        return -scalar.log1p((real(np.int64(bits) - 2**52) + real(0.5)) * real(2.0**-52))
+    return -scalar.log((real(np.int64(bits)) + real(0.5)) * real(2.0**-52))
+
+
+@rule
 def normal(key: Any, position: Any, like: Any) -> Any:
     """A standard normal number in the float type of `like` (Box and Muller, 1958)."""
     first, real = u64(position) * u64(2), type(like)

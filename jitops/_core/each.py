@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from jitops._core.compile import Kernel, built_once, kernel, rule
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
+from jitops._core.cuda import CudaKernel, cuda_kernel
 from jitops._core.kinds import Array
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
@@ -65,4 +65,4 @@ class Each:
         if type(first) is ndarray:
             run_ranges(self.cpu, n, n * cost, first, *rest)
         else:
-            self.cuda.launch(blocks_for(n), BLOCK, n, first, *rest)
+            self.cuda.cover(n, n, first, *rest)

@@ -5,24 +5,28 @@ No library is imported here: an array of its kind proves that it is already load
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy import ndarray  # a global is found in half the time of NumPy's attribute
 
-from jitops._core import devices
+from jitops._core import devices, driver, interop
 from jitops._core.devices import CPU
 
+T = TypeVar("T")
 Array: TypeAlias = Any
 """A NumPy, CuPy, torch or JAX array, or a Variable. They share no static type."""
 
 NOT_ARRAYS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
 READY_ON_HOST = NOT_ARRAYS | {ndarray}
 """The types that a CPU variant takes as they are."""
+PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
+"""The dtypes that kernels are compiled for."""
+_UNSUBCLASSED = ("cupy", "torch", "torch.nn.parameter")
+_JAX_ALIGNMENT = 256  # XLA's kernels count on 16 bytes, and the libraries that it calls on this
 
 
 class Traced:
@@ -30,6 +34,13 @@ class Traced:
 
     __slots__ = ("array",)
     array: Array
+
+    def __init_subclass__(cls) -> None:
+        GPU_KINDS[cls] = TRACED
+
+    def _is_watched(self) -> bool:
+        """Whether an op on it would now be recorded."""
+        raise NotImplementedError
 
 
 class Kind:
@@ -56,12 +67,8 @@ class Kind:
         """The inverse of `unwrap`; `like` is an array of this kind on the same device."""
         return raw
 
-    def stream(self, device: int) -> Any:
-        """A context in which CuPy's current stream is this library's."""
-        return contextlib.nullcontext()
-
     def needs_grad(self, x: Array) -> bool:
-        """Whether the array's own library is differentiating it."""
+        """Whether it is being differentiated."""
         return False
 
     def assign(self, x: Array, values: Array) -> None:
@@ -79,15 +86,94 @@ class Kind:
             return devices.cupy().array(x, dtype=x.dtype.newbyteorder("="))
 
 
-class _CuPy(Kind):
-    def device(self, x: Array) -> int:
-        return int(x.device.id)
+class Replayed(Kind):
+    """A kind of array whose GPU memory a plan (see `replay`) can use and allocate directly."""
 
-    def unwrap(self, x: Array) -> Array:
+    def locate(self, x: Array) -> tuple[int, Any] | None:
+        """The address of `x`, and a key for the rest that starts with its strides; or None."""
+        raise NotImplementedError
+
+    def layout_of(self, x: Array) -> tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]]:
+        """The dtype, the shape, and the strides in bytes."""
+        raise NotImplementedError
+
+    def layout_for(self, x: Array) -> Any:
+        """What `allocate` takes for an array like `x`, dense in some order: the strides first."""
+        raise NotImplementedError
+
+    def allocate(self, layout: Any) -> tuple[Array, int]:
+        """A new array and its address."""
+        raise NotImplementedError
+
+    def address(self, x: Array) -> int:
+        raise NotImplementedError
+
+    def laid_out(self, x: Array, layout: Any) -> Array:
+        """`x`, or a copy of it, with the `layout` of `layout_for`."""
+        found = self.locate(x)
+        if found is None or found[1][0] != layout[0]:
+            (copy := self.allocate(layout)[0])[...] = x
+            return copy
         return x
 
+    def reserve(self, size: int, device: int) -> tuple[object, int]:
+        """The owner and the address of so many bytes."""
+        raise NotImplementedError
 
-class _Traced(Kind):
+    def current_stream(self, device: int) -> int:
+        raise NotImplementedError
+
+
+def _require_aligned(x: Array) -> Array:
+    if x.data.ptr % x.itemsize:  # a load from it would end the context
+        raise TypeError(
+            f"must start at a multiple of {x.itemsize} bytes on a GPU, got a view that does not: "
+            "copy the bytes before viewing them as this dtype"
+        )
+    return x
+
+
+class _CuPy(Replayed):
+    def device(self, x: Array) -> int:
+        return x.data.device_id
+
+    def unwrap(self, x: Array) -> Array:
+        return _require_aligned(x)
+
+    def locate(self, x: Array) -> tuple[int, Any] | None:
+        data = x.data
+        return data.ptr, (x.strides, x.dtype, x.shape, data.device_id, data.ptr % x.itemsize)
+
+    def layout_of(self, x: Array) -> Any:
+        return _require_aligned(x).dtype, x.shape, x.strides
+
+    def layout_for(self, x: Array) -> Any:
+        return x.strides, x.shape, x.dtype, 0 if x._c_contiguous else x.nbytes
+
+    def allocate(self, layout: Any) -> tuple[Array, int]:
+        cupy, (strides, shape, dtype, size) = devices.cupy(), layout
+        array = cupy.ndarray(shape, dtype, *(cupy.cuda.alloc(size), strides) if size else ())
+        return array, array.data.ptr
+
+    def address(self, x: Array) -> int:
+        return x.data.ptr
+
+    def reserve(self, size: int, device: int) -> tuple[object, int]:
+        memory = devices.cupy().cuda.alloc(size)
+        return memory, memory.ptr
+
+    def current_stream(self, device: int) -> int:
+        return driver.current_stream()
+
+
+class _Traced(_CuPy):
+    def needs_grad(self, x: Array) -> bool:
+        return x._is_watched()
+
+    def locate(self, x: Array) -> tuple[int, Any] | None:
+        found = GPU_KINDS.get(type(x.array)) is CUPY and CUPY.locate(x.array)
+        return (found[0], (found[1], x._is_watched())) if found else None
+
     def device(self, x: Array) -> int:
         return device_of(x.array)
 
@@ -98,29 +184,24 @@ class _Traced(Kind):
         return x.to_device(devices.device_name(device))
 
 
-class _StreamHandle:
-    """A raw stream in the form that ``cupy.cuda.Stream.from_external`` takes."""
-
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.pointer
-
-
 @functools.cache
 def _torch_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class _Torch(Kind):
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+class _Torch(Replayed):
     foreign = True
 
     def device(self, x: Array) -> int:
         if x.is_cpu:
             return CPU
         if x.is_cuda:
-            return int(x.device.index)
+            return x.get_device()
         raise TypeError(f"must be on the CPU or a CUDA device, got a tensor on {x.device}")
 
     def dtype_name(self, x: Array) -> str:
@@ -131,26 +212,55 @@ class _Torch(Kind):
 
     def unwrap(self, x: Array) -> Array:
         try:
-            if x.is_cpu:
+            if (device := self.device(x)) == CPU:
                 return x.numpy(force=True) if x.requires_grad or x.is_neg() else x.numpy()
-            return devices.cupy().from_dlpack(x.detach().resolve_neg())
+            view = interop.view_of_tensor(x.resolve_neg(), _numpy_dtype(x.dtype), device)
         except (TypeError, RuntimeError, BufferError) as error:
             raise TypeError(
                 "must be a dense tensor with memory of its own (not sparse, quantized or inside "
                 f"torch.func), got one for which torch says: {error}"
             ) from None
+        return _require_aligned(view)
 
     def wrap(self, raw: Array, like: Array) -> Array:
         torch = sys.modules["torch"]
         on_host = isinstance(raw, ndarray)
         if min(raw.strides or (0,)) < 0 or (on_host and not raw.flags.writeable):
             raw = raw.copy()  # torch has neither
-        return torch.from_numpy(raw) if on_host else torch.from_dlpack(raw)
+        return torch.from_numpy(raw) if on_host else interop.tensor_of_view(raw)
 
-    def stream(self, device: int) -> Any:
-        pointer = sys.modules["torch"].cuda.current_stream(device).cuda_stream
-        streams = devices.cupy().cuda.Stream
-        return streams.from_external(_StreamHandle(pointer)) if pointer else streams.null
+    def locate(self, x: Array) -> tuple[int, Any] | None:
+        try:
+            if (device := self.device(x)) == CPU or x.is_neg():
+                return None
+            address, strides = x.data_ptr(), x.stride()
+        except (TypeError, RuntimeError):  # the ordinary call says what is wrong with it
+            return None
+        key = strides, x.dtype, x.shape, device, address % x.itemsize, self.needs_grad(x)
+        return (address, key) if address else None
+
+    def layout_of(self, x: Array) -> Any:
+        view = self.unwrap(x)
+        return view.dtype, view.shape, view.strides
+
+    def layout_for(self, x: Array) -> Any:
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        return strides, x.shape, interop.torch_dtype(x.dtype), interop.torch_device(x.device.id)
+
+    def allocate(self, layout: Any) -> tuple[Array, int]:
+        strides, shape, dtype, device = layout
+        tensor = sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=device)
+        return tensor, tensor.data_ptr()
+
+    def address(self, x: Array) -> int:
+        return x.data_ptr()
+
+    def reserve(self, size: int, device: int) -> tuple[object, int]:
+        storage = sys.modules["torch"].UntypedStorage(size, device=interop.torch_device(device))
+        return storage, storage.data_ptr()
+
+    def current_stream(self, device: int) -> int:
+        return interop.torch_stream(device)
 
     def needs_grad(self, x: Array) -> bool:
         return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
@@ -189,7 +299,7 @@ class _Jax(Kind):
         raw = raw.astype(jax.dtypes.canonicalize_dtype(raw.dtype), order="C", copy=False)
         if isinstance(raw, np.ndarray):
             return jax.device_put(raw, like.device)
-        return jax.numpy.from_dlpack(raw)
+        return jax.numpy.from_dlpack(raw.copy() if raw.data.ptr % _JAX_ALIGNMENT else raw)
 
     def to_device(self, x: Array, device: int) -> Array:
         jax = sys.modules["jax"]
@@ -200,6 +310,14 @@ class _Jax(Kind):
 NUMPY, CUPY, TRACED, TORCH, JAX = Kind(), _CuPy(), _Traced(), _Torch(), _Jax()
 
 _BY_TYPE: dict[type, Kind | None] = {np.ndarray: NUMPY}
+GPU_KINDS: dict[type, Replayed] = {}
+"""The types met so far that plans take. A subclass may give its arrays another meaning."""
+
+
+def like_cupy(cls: type[T]) -> type[T]:
+    """Have ops take the instances of a class as they take CuPy's arrays."""
+    _BY_TYPE[cls] = CUPY
+    return cls
 
 
 def _is(x: object, module: str, name: str) -> bool:
@@ -240,7 +358,9 @@ def kind_of(x: object) -> Kind | None:
     try:
         return _BY_TYPE[type(x)]
     except KeyError:
-        kind = _BY_TYPE[type(x)] = _classify(x)
+        kind = _BY_TYPE[cls := type(x)] = _classify(x)
+        if isinstance(kind, Replayed) and cls.__module__ in _UNSUBCLASSED:
+            GPU_KINDS[cls] = kind
         return kind
 
 
@@ -252,7 +372,9 @@ def device_of(x: object) -> int:
 
 def array_module(x: object) -> Any:
     """``numpy`` or ``cupy``, whichever makes arrays on the device of `x`."""
-    return np if type(x) is ndarray or device_of(x) == CPU else devices.cupy()
+    if type(x) is ndarray or device_of(x) == CPU:
+        return np
+    return getattr(detach(x), "recording", None) or devices.cupy()  # see `sketch`
 
 
 def detach(x: Array) -> Array:
@@ -276,8 +398,8 @@ def is_ready(x: object) -> bool:
 
 def ready_on_gpu(values: Iterable[Any]) -> bool:
     """Whether a CUDA variant takes `values` as they are: numbers, and CuPy arrays on one GPU."""
-    arrays = [x for x in values if type(x) not in NOT_ARRAYS]
-    return all(is_cupy(x) and x.device == arrays[0].device for x in arrays)
+    found = {x.data.device_id if is_cupy(x) else CPU for x in values if type(x) not in NOT_ARRAYS}
+    return len(found) <= 1 and CPU not in found
 
 
 def constant(x: Any) -> Any:

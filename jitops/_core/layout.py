@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from jitops._core.devices import device_name, total_memory
-from jitops._core.kinds import Array, array_module, device_of
+from jitops._core.kinds import Array, array_module, detach, device_of, is_cupy
 
 SURE_TO_FIT = 1 << 25  # elements of an array too small to compare with the memory
 _FLOAT64 = np.dtype(np.float64)
@@ -98,7 +98,26 @@ def filled(like: Array, shape: tuple[int, ...], value: Any, dtype: Any) -> Array
     return array
 
 
+def _extent(x: Array) -> tuple[int, int]:
+    reaches = [(n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True)]
+    first = x.data.ptr + sum(reach for reach in reaches if reach < 0)
+    return first, first + sum(map(abs, reaches)) + x.itemsize
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    """``np.may_share_memory``. CuPy's sees nothing shared between two imports of one buffer."""
+    if not (is_cupy(a) and is_cupy(b)):
+        return device_of(a) == device_of(b) and np.may_share_memory(a, b)
+    (start, end), (other_start, other_end) = _extent(a), _extent(b)
+    return bool(a.size and b.size and start < other_end and other_start < end)
+
+
+def sortable(x: Array) -> Array:
+    """`x` with NaN in a form that sorts last. CuPy puts one with its sign bit set first."""
+    return x if type(x) is ndarray or x.dtype.kind != "f" else np.where(x != x, np.nan, x)
+
+
 def best_first(x: Array) -> Array:
     """The indices that sort the last axis downwards. Ties keep their order, and NaN comes last."""
-    reverse = -x if x.dtype.kind == "f" else ~x  # negating an integer could overflow
-    return np.argsort(reverse, axis=-1, kind="stable")
+    reverse = 0 - x if x.dtype.kind == "f" else ~x  # negating an integer could overflow
+    return np.argsort(sortable(detach(reverse)), axis=-1, kind="stable")

@@ -20,19 +20,22 @@ from jitops._core.broadcast import (
     Walk,
     flatten,
     offset,
+    split,
     stretch,
     walk_through,
     with_long_rows,
 )
-from jitops._core.compile import REORDER, Kernel, kernel
-from jitops._core.cuda import BLOCK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.compile import REORDER, Kernel, kernel, rule
+from jitops._core.cuda import BLOCK, WARP, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module, kind_of
 from jitops._core.layout import SURE_TO_FIT, require_memory
+from jitops._core.quads import fetcher, positions, store_quad
 from jitops._core.threads import run_ranges
 from jitops._core.warp import block_sum, thread_count, thread_index
 
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
 _SUM_BLOCK = 1 << 15  # terms in one total: fixed, so that a sum does not depend on the threads
+_ONE_BLOCK = 64 * BLOCK  # terms that one block adds in less time than a second launch takes
 _zero = functools.cache(lambda dtype: np.dtype(dtype).type(0))
 
 _CPU_MAP = """
@@ -58,20 +61,47 @@ def loop(first, last, size, shape, steps, zero, totals, {names}):
             lo += n
         totals[block] = total
 """
-_CUDA_MAP = """
-def loop(n, shape, steps, out, {names}):
-    for i in range(thread_index(), n, thread_count()):
-        out[uint64(i)] = function({reads})
+# Quads where every operand allows them, and single elements for the rest.
+_CUDA_START = """
+    end = n & -4 if len(shape) == 1 or shape[-1] & 3 == 0 else 0
+    for start in positions(({stepping})):
+        end = 0 if start & 3 else end
+    i = 4 * thread_index()
+    while i < end:
+        {places}
+        {fetches}
+        quad = {quad}
 """
-_CUDA_SUM = """
-def loop(n, shape, steps, totals, {names}):
-    total = float64(0)
-    for i in range(thread_index(), n, thread_count()):
-        total += function({reads})
+_CUDA_MAP = f"""
+def loop(n, shape, steps, out, {{names}}):{_CUDA_START}\
+        store_quad(out, i, quad)
+        i += 4 * thread_count()
+    i = end + thread_index()
+    while i < n:
+        {{places}}
+        out[uint64(i)] = function({{reads}})
+        i += thread_count()
+"""
+# `out` has a total for each block. That of a grid of one is the result.
+_CUDA_SUM = f"""
+def loop(n, shape, steps, divisor, out, {{names}}):
+    total = float64(0){_CUDA_START}\
+        total += (quad[0] + quad[1]) + (quad[2] + quad[3])
+        i += 4 * thread_count()
+    i = end + thread_index()
+    while i < n:
+        {{places}}
+        total += function({{reads}})
+        i += thread_count()
     total = block_sum(total, cuda.shared.array(WARP, float64))
     if cuda.threadIdx.x == 0:
-        totals[cuda.blockIdx.x] = total
+        out[cuda.blockIdx.x] = total / divisor
 """
+
+
+@rule
+def itself(x: Any) -> Any:
+    return x
 
 
 def _generate(template: str, function: Callable[..., Any], pattern: str, **parts: str) -> Any:
@@ -86,6 +116,10 @@ def _generate(template: str, function: Callable[..., Any], pattern: str, **parts
         "WARP": WARP,
         "cuda": cuda,
         "block_sum": block_sum,
+        "four": fetcher(4),
+        "positions": positions,
+        "store_quad": store_quad,
+        "split": split,
         "thread_index": thread_index,
         "thread_count": thread_count,
     }
@@ -110,12 +144,32 @@ def _cpu_loop(template: str, function: Callable[..., Any], pattern: str) -> Kern
 
 
 @functools.cache
-def _cuda_loop(template: str, function: Callable[..., Any], pattern: str) -> CudaKernel:
-    reads = ", ".join(
-        f"x{k}" if how == VALUE else f"x{k}[uint64(offset(i, shape, steps, {k}))]"
-        for k, how in enumerate(pattern)
+def _cuda_loop(template: str, function: Callable[..., Any], pattern: str, ndim: int) -> CudaKernel:
+    """All operands share the divisions that find an element's coordinates."""
+    arrays = [k for k, how in enumerate(pattern) if how != VALUE]
+    places = ["c0 = i", *(f"c0, c{a} = split(c0, shape[{a}])" for a in range(ndim - 1, 0, -1))]
+    for k in arrays:
+        terms = [f"c{a} * steps[{k * ndim + a}]" for a in range(ndim - 1)]
+        places.append(
+            f"at{k} = {' + '.join([*terms, f'c{ndim - 1}' if pattern[k] == STEP else '0'])}"
+        )
+    fetch = {STEP: "v{k} = four((x{k},), at{k}, 0)[0]", HOLD: "v{k} = x{k}[uint64(at{k})]"}
+
+    def reads(lane: int) -> str:
+        read = {VALUE: "x{k}", STEP: f"v{{k}}[{lane}]", HOLD: "v{k}"}
+        return ", ".join(read[how].format(k=k) for k, how in enumerate(pattern))
+
+    loop = _generate(
+        template,
+        function,
+        pattern,
+        stepping="out, " + "".join(f"x{k}, " for k in arrays if pattern[k] == STEP),
+        places="; ".join(places),
+        fetches="; ".join(fetch[pattern[k]].format(k=k) for k in arrays),
+        quad=", ".join(f"function({reads(lane)})" for lane in range(4)),
+        reads=", ".join(f"x{k}" + f"[uint64(at{k})]" * (k in arrays) for k in range(len(pattern))),
     )
-    return cuda_kernel(_generate(template, function, pattern, reads=reads))
+    return cuda_kernel(loop)
 
 
 class _Plan(NamedTuple):
@@ -174,8 +228,8 @@ def map_rule(
         flat = stretch(flat, stretched) if stretched else flat
         run_ranges(loop, size, size * cost, sizes, steps, out.ravel(), *flat)
     elif size:
-        launch = _cuda_loop(_CUDA_MAP, function, walk.pattern).launch
-        launch(blocks_for(size), BLOCK, size, walk.sizes, walk.steps, out.ravel(), *flat)
+        on_gpu = _cuda_loop(_CUDA_MAP, function, walk.pattern, len(walk.sizes))
+        on_gpu.cover(-(-size // 4), size, walk.sizes, walk.steps, out.ravel(), *flat)
     return out
 
 
@@ -204,8 +258,16 @@ def sum_rule(
         totals = np.empty(-(-size // _SUM_BLOCK))
         run_ranges(loop, totals.size, size * cost, size, sizes, steps, _zero(dtype), totals, *flat)
         return np.array(sum(totals.tolist()) / divisor, result)
-    totals = xp.empty(blocks_for(size), np.float64)
-    launch = _cuda_loop(_CUDA_SUM, function, walk.pattern).launch
-    launch(totals.size, BLOCK, size, walk.sizes, walk.steps, totals, *flat)
-    total = totals.sum()
-    return (total if divisor == 1 else total / divisor).astype(result, copy=False)
+    on_gpu, out = (
+        _cuda_loop(_CUDA_SUM, function, walk.pattern, len(walk.sizes)),
+        xp.empty((), result),
+    )
+    args = size, walk.sizes, walk.steps
+    if size > _ONE_BLOCK:
+        blocks = min(-(-size // (16 * BLOCK)), 2 * busy_threads() // BLOCK)
+        totals = xp.empty(blocks, np.float64)
+        on_gpu.launch(blocks, BLOCK, *args, 1.0, totals, *flat)
+        on_gpu, flat = _cuda_loop(_CUDA_SUM, itself, STEP, 1), [totals]
+        args = blocks, (blocks,), (1,)
+    on_gpu.launch(1, BLOCK, *args, float(divisor), out.ravel(), *flat)
+    return out

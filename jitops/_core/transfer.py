@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from jitops._core import driver
 from jitops._core.boundary import Boundary, Role
 from jitops._core.devices import CPU
 from jitops._core.kinds import CUPY, NUMPY, TORCH, Array, kind_of
+from jitops._core.sketch import Sketch
 
 
 def moved(x: Array, device: int) -> Array:
@@ -18,6 +21,24 @@ def to_host(name: str, value: Any) -> Array:
     """`value`, of any kind, as a NumPy array, read on the stream of its own library."""
     with Boundary([(name, value)]) as boundary:
         return moved(boundary.take(name, value, Role.CONSTANT | Role.KEEP_HALF), CPU)
+
+
+def is_set(flag: Array) -> bool:
+    """Whether an int64, which kernels leave at 0 unless the input is bad, is not. It waits."""
+    if type(flag) is Sketch:
+        flag.expect_zero()
+        return False
+    return any(driver.read(flag)) if kind_of(flag) is CUPY else bool(flag.item())
+
+
+def after_reading(words: Array, finish: Callable[..., Any], *arrays: Array) -> Any:
+    """``finish(*arrays, words)``, with a few int64 as Python's numbers. It waits.
+
+    As an op's last step this can be replayed. `finish` may then be given tensors.
+    """
+    if type(words) is Sketch:
+        return words.read_for(finish, arrays)
+    return finish(*arrays, driver.read(words) if kind_of(words) is CUPY else words.tolist())
 
 
 def as_follower(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation to any order, for NumPy, CuPy and torch."""
 
 # Importing the rule modules fills the table that Variable's operators and NumPy's functions read.
-from jitops.autodiff import arithmetic, reductions, shapes, torch_bridge  # noqa: F401
+from jitops.autodiff import arithmetic, plans, reductions, shapes, torch_bridge  # noqa: F401
 from jitops.autodiff.checker import check_grads
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import grad, stop_gradient, value_and_grad, vjp

@@ -49,7 +49,7 @@ def _absolute(g: Array, out: Array, x: Array) -> Array:
     return g * np.sign(x)
 
 
-_UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
+UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.add: (lambda g, out, a, b: g, lambda g, out, a, b: g),
     np.subtract: (lambda g, out, a, b: g, lambda g, out, a, b: -g),
     np.multiply: (lambda g, out, a, b: g * b, lambda g, out, a, b: g * a),
@@ -91,16 +91,16 @@ _UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.cosh: (lambda g, out, x: g * np.sinh(x),),
     np.tanh: (lambda g, out, x: g * (1 - out * out),),
 }
-_UFUNC_RULES[np.minimum] = _UFUNC_RULES[np.maximum]
-for _ufunc, _rules in _UFUNC_RULES.items():
+UFUNC_RULES[np.minimum] = UFUNC_RULES[np.maximum]
+for _ufunc, _rules in UFUNC_RULES.items():
     implements(_ufunc)(_define(_ufunc, *_rules))
 
-_where = _define(
-    np.where,
+WHERE_RULES = (
     None,
     lambda g, out, c, a, b: np.where(c, g, 0),
     lambda g, out, c, a, b: np.where(c, 0, g),
 )
+_where = _define(np.where, *WHERE_RULES)
 
 
 @implements(np.where)

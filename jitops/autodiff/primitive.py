@@ -105,7 +105,7 @@ class Primitive(Variants):
         return outputs if several else outputs[0]
 
     def _result(self, x: Any) -> Any:
-        if np.iscomplexobj(x):
+        if (x.dtype.kind == "c") if is_native(x) else np.iscomplexobj(x):
             raise TypeError(
                 f"{self.__name__} must give real results on Variables, got complex ones"
             )

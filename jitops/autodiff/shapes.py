@@ -139,6 +139,26 @@ def select(x: Array, *, key: tuple[Any, ...]) -> Array:
     return x[key]
 
 
+@select.defcuda
+def _select_in_range(x: Array, *, key: tuple[Any, ...]) -> Array:
+    """CuPy would wrap an index that is out of range. The check waits for the GPU."""
+    is_mask = [getattr(part, "dtype", None) == np.bool_ for part in key]
+    spans = [
+        part.ndim if mask else int(part is not None and part is not ...)
+        for part, mask in zip(key, is_mask, strict=True)
+    ]
+    result, axis = x[key], 0
+    for part, mask, span in zip(key, is_mask, spans, strict=True):
+        if not (mask or _is_basic(part)) and part.size:
+            for index in array_module(x).stack([part.min(), part.max()]).tolist():
+                if not -x.shape[axis] <= index < x.shape[axis]:
+                    raise IndexError(
+                        f"index {index} is out of bounds for axis {axis} with size {x.shape[axis]}"
+                    )
+        axis += x.ndim - sum(spans) if part is ... else span
+    return result
+
+
 _slice.defvjp(lambda g, out, x, key: _embed(g, key=key, shape=x.shape))
 _embed.defvjp(lambda g, out, x, key, shape: _slice(g, key=key))
 

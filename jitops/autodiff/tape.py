@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jitops._core.devices import device_name
+from jitops._core.devices import device_name, name_failure
 from jitops._core.kinds import Array, Traced, as_array, detach, device_of, kind_of
 
 _numbers = itertools.count()
@@ -202,10 +202,12 @@ def _apply_rule(
         g = as_array(slots[0])
         if trace:
             out = trace(out, (node, 0))
-    return [
-        (position, _checked(node, position, gradient))
-        for position, gradient in node.primitive.pull_back(node, needed, g, out, args)
-    ]
+    try:
+        found = node.primitive.pull_back(node, needed, g, out, args)
+    except Exception as error:
+        name_failure(error, f"the gradient of {node.primitive.__name__}")
+        raise
+    return [(position, _checked(node, position, gradient)) for position, gradient in found]
 
 
 def _describe(x: Any) -> str:

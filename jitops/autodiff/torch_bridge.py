@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from jitops._core import tree
@@ -46,16 +47,27 @@ class Bridge:
         return tree.unflatten(result, [next(tensors) if source_of(x) else x for x in items])
 
 
+class Versions:
+    """Results that a backward pass reads. Unlike saved ones they may change, as in ``y += 1``."""
+
+    def __init__(self, tensors: Iterable[Array]) -> None:
+        self.aliases = [tensor.detach() for tensor in tensors]  # which share the version counters
+        self._versions = [alias._version for alias in self.aliases]
+
+    def changed(self) -> bool:
+        return self._versions != [alias._version for alias in self.aliases]
+
+
 class _Recording:
     """What one node of torch's graph holds."""
 
     def __init__(self, bridge: Bridge, outputs: list[Variable], constants: list[Array]) -> None:
         self.leaves, self.outputs, self.constants = bridge.leaves, outputs, constants
-        self.aliases: list[Array] = []  # share their version counters with the results
+        self.results = Versions(())
 
     def forward(self, like: Array) -> tuple[Array, ...]:
         results = tuple(TORCH.wrap(output.array, like) for output in self.outputs)
-        self.aliases = [result.detach() for result in results]
+        self.results = Versions(results)
         return results
 
     def backward(self, saved: tuple[Array, ...], gradients: tuple[Array, ...]) -> list[Array]:
@@ -69,9 +81,9 @@ class _Recording:
                 seeds.append((output._source, bridge.watch(tensor, seed) if watched else seed))
         targets = set(self.leaves)
         calls, _ = reachable([output._source[0] for output in self.outputs], targets)  # type: ignore[index]
-        if any(alias._version for alias in self.aliases):  # as in `y = op(x); y += 1`
+        if self.results.changed():
             replay(calls)
-            self.aliases = []
+            self.results = Versions(())
         with setting(recording, record):
             found = backpropagate(seeds, calls, targets, trace=traced if record else None)  # type: ignore[arg-type]
         results = unshared([found.get(leaf) for leaf in self.leaves], [detach(g) for _, g in seeds])
@@ -79,10 +91,15 @@ class _Recording:
         return [TORCH.wrap(x, saved[0]) if is_native(x) else x for x in results]
 
 
+def graph_is_kept() -> bool:
+    """Whether the running backward pass was given ``retain_graph=True``."""
+    autograd = sys.modules["torch"]._C._autograd
+    return getattr(autograd, "_get_current_graph_task_keep_graph", lambda: True)()
+
+
 @functools.cache
 def _function() -> Any:
     torch = sys.modules["torch"]
-    graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
     class Jitops(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod

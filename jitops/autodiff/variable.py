@@ -134,6 +134,9 @@ class Variable(ArrayMethods):
                 assert isinstance(leaf, Leaf)
                 leaf.grad = gradient if leaf.grad is None else as_array(leaf.grad + gradient)
 
+    def _is_watched(self) -> bool:
+        return self._source is not None and recording.get()
+
     def __float__(self) -> float:
         if transforming.get() and recording.get():
             raise TypeError(

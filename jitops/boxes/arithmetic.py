@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -21,6 +21,15 @@ from jitops._core.scalar import like, rounded_product, select, sqrt
 # To a type checker, what kernels cast with these stays a plain integer.
 i64: Any = np.int64
 u64: Any = np.uint64
+
+
+class Formula(NamedTuple):
+    """A function ``(a, b, options)`` of two boxes."""
+
+    function: Callable[..., Any]
+    width: int = 4  # values in a box
+    gives_box: bool = False  # four values, rather than one
+    cost: int = 2  # in simple operations
 
 
 def compile_as(of: Any, body: Callable[..., Any], *targets: str) -> None:

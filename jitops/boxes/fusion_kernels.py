@@ -13,7 +13,7 @@ import numpy as np
 from jitops._core.compile import kernel, rule
 from jitops._core.cuda import WARP, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array
+from jitops._core.kinds import Array, array_module
 from jitops._core.scalar import lowest_bit, rounded_product
 from jitops.boxes.arithmetic import i64, u64
 from jitops.boxes.best_cuda import block_best
@@ -24,6 +24,7 @@ from jitops.boxes.lanes import LANES, at_most
 # A cluster's columns after its box: its members' total weight and number, and the first one's row.
 WEIGHT, MEMBERS, LEADER, COLUMNS = range(4, 8)
 THREADS = 128
+VISITS = 1 << 20  # the most clusters that a thread visits in a launch, which a watchdog may end
 _MOST_BLOCKS = 4096
 
 
@@ -73,12 +74,17 @@ def _cluster_cpu(
 
 
 @cuda_kernel
-def _cluster_cuda(boxes: Any, weights: Any, starts: Any, threshold: float, clusters: Any) -> None:
-    """A block takes a class, and its threads share the search for each box's cluster."""
+def _cluster_cuda(
+    boxes: Any, weights: Any, starts: Any, threshold: float, clusters: Any, ends: Any, span: Any
+) -> None:
+    """A block takes a class, and its threads share the search for each box's cluster.
+
+    It adds the `span` of its class's rows. `ends` has the end of each class's clusters so far.
+    """
     values, indices = cuda.shared.array(WARP, np.float64), cuda.shared.array(WARP, np.int64)
     for label in range(i64(cuda.blockIdx.x), len(starts) - 1, i64(cuda.gridDim.x)):
-        end = starts[label]
-        for row in range(starts[label], starts[label + 1]):
+        end = ends[label] if span[0] else starts[label]
+        for row in range(starts[label] + span[0], min(starts[label] + span[1], starts[label + 1])):
             box = corners(_box(boxes, row))
             best, chosen = threshold, end
             for k in range(starts[label] + cuda.threadIdx.x, end, i64(cuda.blockDim.x)):
@@ -91,6 +97,8 @@ def _cluster_cuda(boxes: Any, weights: Any, starts: Any, threshold: float, clust
                 _join(clusters, chosen, box, weights[row], row)
             end = max(end, chosen + 1)
             cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            ends[label] = end
 
 
 @Variants
@@ -106,4 +114,14 @@ def _cluster_on_cuda(
 ) -> None:
     blocks = min(len(starts) - 1, _MOST_BLOCKS)
     threads = min(THREADS, -(-len(boxes) // WARP) * WARP)
-    _cluster_cuda.launch(blocks, threads, boxes, weights, starts, threshold, clusters)
+    args = (
+        boxes,
+        weights,
+        starts,
+        threshold,
+        clusters,
+        array_module(boxes).empty(len(starts), np.int64),
+    )
+    rows = max(1, VISITS // -(-len(boxes) // threads))
+    for first in range(0, len(boxes), rows):
+        _cluster_cuda.launch(blocks, threads, *args, (first, first + rows))

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import split
 from jitops._core.checks import common_shape
 from jitops._core.compile import Kernel, kernel
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
+from jitops._core.cuda import CudaKernel, busy_threads, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.each import Each
-from jitops._core.kinds import Array
-from jitops._core.layout import cast, dense, empty, float_dtype
+from jitops._core.kinds import Array, detach, is_recorded
+from jitops._core.layout import as_float, cast, dense, empty, float_dtype
 from jitops._core.threads import run_ranges
 from jitops._core.warp import thread_count, thread_index
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
-from jitops.boxes.arithmetic import i64, reader, u64
+from jitops.boxes.arithmetic import Formula, i64, reader, u64
+from jitops.boxes.gradients import gradients
 
-_STRIP = 16  # rows of the result that a CUDA thread fills from one box in its registers
+_STRIP = 16  # the most rows of the result that a CUDA thread fills from the boxes in its registers
 _PANEL = 2048  # columns whose boxes stay in the CPU's first cache
-
-
-class Formula(NamedTuple):
-    function: Callable[..., Any]
-    width: int = 4  # values in a box
-    gives_box: bool = False  # four values, rather than one
-    cost: int = 2  # in simple operations
 
 
 @functools.cache
@@ -71,15 +65,30 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     function, width, read = formula.function, formula.width, reader(formula.width)
 
     @cuda_kernel
-    def box_pairs(items: int, n: int, m: int, a: Any, b: Any, options: Any, out: Any) -> None:
-        strips = (n + _STRIP - 1) // _STRIP
-        for item in range(thread_index(), items, thread_count()):
-            strip = i64(u64(item) // u64(m))
-            batch = i64(u64(strip) // u64(strips))
-            j, top = item - strip * m, (strip - batch * strips) * _STRIP
-            box = read(b, width * (batch * m + j), 1)
-            for i in range(batch * n + top, batch * n + min(top + _STRIP, n)):
-                out[u64(i * m + j)] = function(read(a, width * i, 1), box, options)
+    def box_pairs(items: int, sizes: Any, a: Any, b: Any, options: Any, out: Any) -> None:
+        """A thread keeps four boxes of `b`, so that a box of `a` is read and ordered for four.
+
+        They are a quarter of a row apart. Each store is then coalesced, however rows are aligned.
+        """
+        n, m, strip, strips, quarter = sizes
+        item = thread_index()
+        while item < items:
+            line, j0 = split(item, quarter)
+            batch, top = split(line, strips)
+            # Past the end of a row, the last column is done again.
+            j1, j2 = min(j0 + quarter, m - 1), min(j0 + 2 * quarter, m - 1)
+            j3, first = min(j0 + 3 * quarter, m - 1), batch * m
+            b0, b1 = read(b, width * (first + j0), 1), read(b, width * (first + j1), 1)
+            b2, b3 = read(b, width * (first + j2), 1), read(b, width * (first + j3), 1)
+            i, end = batch * n + top * strip, batch * n + min(top * strip + strip, n)
+            while i < end:
+                box, row = read(a, width * i, 1), i * m
+                out[u64(row + j0)] = function(box, b0, options)
+                out[u64(row + j1)] = function(box, b1, options)
+                out[u64(row + j2)] = function(box, b2, options)
+                out[u64(row + j3)] = function(box, b3, options)
+                i += 1
+            item += thread_count()
 
     return box_pairs
 
@@ -94,9 +103,11 @@ def _pairs(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> No
 @_pairs.defcuda
 def _pairs_on_cuda(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> None:
     n, m = out.shape[-2:]
-    items = math.prod(out.shape[:-2]) * -(-n // _STRIP) * m
+    strip = min(max(out.size // (8 * busy_threads()), 1), _STRIP)
+    sizes = n, m, strip, -(-n // strip), -(-m // 4)
+    items = math.prod(out.shape[:-2]) * sizes[3] * sizes[4]
     args = dense(a).ravel(), dense(b).ravel(), options, out.ravel()
-    _pairs_cuda(formula).launch(blocks_for(items), BLOCK, items, n, m, *args)
+    _pairs_cuda(formula).cover(items, items, sizes, *args)
 
 
 @primitive
@@ -127,6 +138,9 @@ def _apply_rule(
     options: Any,
     pairwise: bool,
 ) -> list[Array]:
+    if not is_recorded(g, *boxes):
+        return gradients(formula, boxes[0], boxes[1], options, g, needed, pairwise)
+
     def on_arrays(*varied: Array) -> Array:
         given = iter(varied)
         a, b = (next(given) if need else x for x, need in zip(boxes, needed, strict=True))
@@ -137,8 +151,8 @@ def _apply_rule(
 
     with np.errstate(all="ignore"):  # the kernels do not warn either
         _, pull_back = vjp(on_arrays, *(x for x, need in zip(boxes, needed, strict=True) if need))
-        gradients = iter(pull_back(g))
-    return [next(gradients) if need else None for need in needed]
+        found = iter(pull_back(g))
+    return [next(found) if need else None for need in needed]
 
 
 def apply(
@@ -153,11 +167,14 @@ def apply(
     """`formula` on the broadcast rows of `a` and `b`, or on all pairs of their last rows.
 
     `options` is a Python number or a tuple of floats, which the formula rounds to the boxes'
-    precision. A formula of one box is given the same array twice.
+    precision. For a formula of one box, `b` is None.
     """
-    if a.dtype != b.dtype or a.dtype.kind != "f":
+    if b is None:
+        a = as_float(a)
+        b = detach(a)
+    elif a.dtype != b.dtype or a.dtype.kind != "f":
         dtype = float_dtype(a.dtype, b.dtype)
-        a, b = (cast(a, dtype),) * 2 if b is a else (cast(a, dtype), cast(b, dtype))
+        a, b = cast(a, dtype), cast(b, dtype)
     own = -2 if pairwise else -1
     if b is not a and a.shape[:own] != b.shape[:own]:
         kind = "batch axes" if pairwise else "rows"

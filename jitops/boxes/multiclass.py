@@ -9,7 +9,7 @@ import numpy as np
 from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.compile import kernel, rule
-from jitops._core.cuda import BLOCK, blocks_for, cuda_kernel
+from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array
 from jitops._core.layout import as_float, dense, empty
@@ -122,7 +122,7 @@ def _detect_cuda(
     if kept.size:
         nms_cuda.suppress(listed, 1 if agnostic else classes, test, order, state, kept)
         by_class = boxes.reshape(images, n, -1, 4)
-        _collect.launch(blocks_for(kept.size), BLOCK, by_class, scores, state, *out)
+        _collect.cover(kept.size, by_class, scores, state, *out)
     else:
         _pad(out)
     if check:

@@ -133,7 +133,7 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
     stage, rivals_among = _tile_rules(metric)
     warps = chunk // WARP
 
-    @cuda_kernel(max_threads=chunk)
+    @cuda_kernel(max_threads=chunk, min_blocks=1)
     def greedy(
         boxes: Any,
         groups: Any,
@@ -195,10 +195,9 @@ def _greedy(metric: str, chunk: int, number: Any) -> CudaKernel:
                 seen = min(seen + total, limit)
                 if thread == 0:
                     state[image, KEPT] = seen
-                cuda.threadfence()
                 cuda.syncthreads()
                 if thread == 0:
-                    cuda.threadfence()
+                    cuda.threadfence()  # after the barrier, it covers the whole block's stores
                     cuda.atomic.max(state, (image, PROGRESS), (ticket + 1) << _KEPT_BITS | seen)
 
     return greedy

@@ -10,8 +10,9 @@ from jitops._core.dispatch import op
 from jitops._core.kinds import Array
 from jitops._core.scalar import like
 from jitops.boxes.arguments import as_boxes, as_offset
+from jitops.boxes.arithmetic import Formula
 from jitops.boxes.geometry import METRICS, area, corners, either_way, intersection
-from jitops.boxes.mapping import Formula, apply
+from jitops.boxes.mapping import apply
 from jitops.boxes.rotated import rotated_iou
 
 
@@ -105,7 +106,7 @@ def box_area(boxes: Array, *, offset: int = 0) -> Array:
     array([8., 9.])
     """
     boxes = as_boxes("boxes", boxes)
-    return apply(_AREA, boxes, boxes, as_offset(offset))
+    return apply(_AREA, boxes, None, as_offset(offset))
 
 
 @op("a", "b")

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.compile import rule
+from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import empty
 from jitops._core.scalar import like, popcount
@@ -35,9 +36,14 @@ def grid_for(lists: int, blocks: int, most: int) -> tuple[int, int]:
     return min(blocks, -(-most // lists)), min(lists, 65535)
 
 
+@rule
+def _passes(only: Any, index: int) -> bool:
+    return True if only is None else only[0][u64(index)] == only[1]
+
+
 @cuda_kernel
 def _compact(
-    boxes: Any, width: int, scores: Any, threshold: Any, sharing: int, state: Any, order: Any
+    boxes: Any, scores: Any, threshold: Any, sharing: int, only: Any, state: Any, order: Any
 ) -> None:
     """List the candidates in no particular order. A NaN `threshold` admits everything."""
     lists, size = scores.shape
@@ -49,10 +55,10 @@ def _compact(
                 score = scores[u64(image), u64(index)]
                 if score > like(score, threshold) or threshold != threshold:
                     row = i64(u64(image * size + index) // u64(sharing))
-                    if score != score or holds_nan(boxes, row, width):
+                    if score != score or holds_nan(boxes[0], row, boxes[1]):
                         cuda.atomic.max(state, (image, FIRST_NAN), size - index)
                     else:
-                        chosen = True
+                        chosen = _passes(only, index)
             votes = np.uint32(cuda.ballot_sync(FULL_MASK, chosen))
             if votes:
                 base = i64(0)
@@ -112,22 +118,27 @@ def _merge(scores: Any, state: Any, order: Any, side: int, run: int, span: int) 
             order[1 - side, image, place] = index
 
 
-def rank(boxes: Array, scores: Array, threshold: float) -> tuple[Array, Array]:
+def rank(
+    boxes: Array, scores: Array, threshold: float, *, by: Array = None, only: Any = None
+) -> tuple[Array, Array]:
     """The indices of the scores that take part, in order, for each row of `scores`; and the state.
 
     Both arguments are dense and not empty. `boxes` has a row for each score, or for each run of
     equally many. The launches depend on the shapes alone, and nothing waits.
+
+    The order is that of the scores, or `by` other numbers. For one list, `only` may be an array and
+    the value that it must have for a box to be listed.
     """
     lists, size = scores.shape
     index_type = np.int32 if size < 2**31 else np.int64
     order = empty(scores, (2, lists, size), index_type, "the list of candidates")
     state = array_module(scores).zeros((lists, _STATE_WIDTH), np.int64)
     threads = min(BLOCK, TILE, -(-size // WARP) * WARP)
-    grid = grid_for(lists, -(-size // threads), blocks_for(lists * size, threads))
+    grid = grid_for(lists, -(-size // threads), 2 * busy_threads() // BLOCK)
     sharing = scores.size // len(boxes)
-    _compact.launch(
-        grid, threads, boxes.ravel(), boxes.shape[1], scores, threshold, sharing, state, order
-    )
+    flat = boxes.ravel(), boxes.shape[1]
+    _compact.launch(grid, threads, flat, scores, threshold, sharing, only, state, order)
+    scores = scores if by is None else by
     _sort_tiles(TILE, scores.dtype.type, index_type).launch(grid, threads, scores, state, order)
     tiles = -(-size // TILE)
     fan_in = tiles if tiles <= FAN_IN else math.isqrt(tiles - 1) + 1

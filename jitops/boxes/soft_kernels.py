@@ -29,6 +29,7 @@ from jitops.boxes.criterion import (
 from jitops.boxes.tree import NO_GROUPS, build_rule, is_live, lay_out, remove, same_group, search
 
 THREADS = 512
+VISITS = 1 << 16  # the most tiles that a warp visits in a launch, which a watchdog may cut short
 _warp_min, _warp_max = warp_reducer(lesser), warp_reducer(greater)
 
 
@@ -124,7 +125,7 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
     core, overlap = core_rule(False), overlap_rule(metric)
     warps = threads // WARP
 
-    @cuda_kernel(max_threads=threads)
+    @cuda_kernel(max_threads=threads, min_blocks=1)
     def soften(
         boxes: Any,
         groups: Any,
@@ -138,6 +139,7 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
         leads: Any,
         kept: Any,
         kept_scores: Any,
+        steps: Any,
     ) -> None:
         """One block. `rows` run from left to right, in tiles of a warp's width.
 
@@ -145,8 +147,10 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
         """
         values, indices = cuda.shared.array(WARP, score_type), cuda.shared.array(WARP, np.int64)
         bound, offset, inset = in_precision(boxes, test)
-        lane, zero, taken = i64(cuda.laneid), like(floor, 0), i64(-1)
-        for step in range(len(kept)):
+        if steps[0] and kept_scores[steps[0] - 1] == 0:  # an earlier launch took the last box
+            return
+        lane, zero, taken = i64(cuda.laneid), like(floor, 0), kept[steps[0] - 1] if steps[0] else -1
+        for step in range(steps[0], steps[1]):
             reach = core(boxes, max(taken, 0), offset, inset)
             best, best_row = zero, i64(-1)
             for base in range(i64(cuda.threadIdx.x // WARP), len(leads), threads):
@@ -213,8 +217,9 @@ def _soften_on_cuda(
     )
     args = boxes.ravel(), groups, test[1:], sigma, floor, rows, scores[rows], *by_tile
     threads = min(THREADS, WARP * tiles)
-    _soften_cuda(test.metric, THREADS, scores.dtype.type).launch(
-        1, threads, *args, kept, kept_scores
-    )
+    take = _soften_cuda(test.metric, THREADS, scores.dtype.type)
+    steps = max(1, VISITS // -(-tiles * WARP // threads))
+    for start in range(0, size, steps):
+        take.launch(1, threads, *args, kept, kept_scores, (start, min(start + steps, size)))
     count = int(xp.count_nonzero(kept_scores))
     return kept[:count], kept_scores[:count]

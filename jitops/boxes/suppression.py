@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_bool, as_real, one_of
 from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array, array_module
-from jitops.boxes import nms_cpu, nms_cuda, ranking_cpu, ranking_cuda
+from jitops._core.transfer import after_reading
+from jitops.boxes import nms_cpu, nms_cuda, ranking_cpu, ranking_cuda, sieve_cuda
 from jitops.boxes.arguments import (
     as_box_list,
     as_groups,
@@ -25,6 +27,8 @@ from jitops.boxes.arguments import (
 from jitops.boxes.criterion import ROTATED, Criterion, criterion
 from jitops.boxes.geometry import METRICS
 from jitops.boxes.tree import NO_GROUPS
+
+SIFTED = 16384  # boxes that may be kept, from which the sieve's twenty launches pay for themselves
 
 
 def as_criterion(
@@ -59,16 +63,24 @@ def _select_cuda(
     boxes: Array, scores: Array, groups: Array, floor: float, test: Criterion, limit: int
 ) -> Array:
     n = len(boxes)
-    kept = array_module(boxes).empty((1, min(n, limit)), np.int64)
+    kept = array_module(boxes).empty(min(n, limit), np.int64)
     if n == 0:
-        return kept[0]
-    order, state = ranking_cuda.rank(boxes, scores[None], floor)
-    if limit:
-        nms_cuda.suppress(boxes, 1 if groups is None else groups, test, order, state, kept)
-    outcome = state.get()[0].tolist()
-    if outcome[ranking_cuda.FIRST_NAN]:
-        raise nan_error(f"row {n - outcome[ranking_cuda.FIRST_NAN]}")
-    return kept[0, : outcome[ranking_cuda.KEPT]]
+        return kept
+    if kept.size >= SIFTED:
+        state = sieve_cuda.suppress(boxes, scores, groups, floor, test, kept[None])
+    else:
+        order, state = ranking_cuda.rank(boxes, scores[None], floor)
+        if limit:
+            nms_cuda.suppress(
+                boxes, 1 if groups is None else groups, test, order, state, kept[None]
+            )
+
+    def trimmed(kept: Array, outcome: Sequence[int]) -> Array:
+        if outcome[ranking_cuda.FIRST_NAN]:
+            raise nan_error(f"row {n - outcome[ranking_cuda.FIRST_NAN]}")
+        return kept[: outcome[ranking_cuda.KEPT]]
+
+    return after_reading(state, trimmed, kept)
 
 
 def _nms(

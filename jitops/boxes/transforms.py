@@ -13,9 +13,9 @@ from jitops._core.dispatch import op
 from jitops._core.kinds import Array
 from jitops._core.scalar import exp, like, log, select
 from jitops.boxes.arguments import as_boxes, as_offset
-from jitops.boxes.arithmetic import clamp
+from jitops.boxes.arithmetic import Formula, clamp
 from jitops.boxes.geometry import corners, sides
-from jitops.boxes.mapping import Formula, apply
+from jitops.boxes.mapping import apply
 
 _MAX_EXPONENT = math.log(1000 / 16)
 _UNWEIGHTED = (1.0, 1.0, 1.0, 1.0)
@@ -103,7 +103,7 @@ def box_convert(boxes: Array, in_format: str, out_format: str) -> Array:
         one_of("in_format", in_format, _FORMATS), one_of("out_format", out_format, _FORMATS)
     )
     boxes = as_boxes("boxes", boxes)
-    return apply(formula, boxes, boxes, 0)
+    return apply(formula, boxes, None, 0)
 
 
 @rule
@@ -158,7 +158,7 @@ _ENCODE, _DECODE = Formula(_encode, gives_box=True), Formula(_decode, gives_box=
 
 def collapse_flipped(boxes: Array) -> Array:
     """Give no area to a box whose corners are flipped, as most other libraries in effect do."""
-    return apply(_COLLAPSE, boxes, boxes, 0)
+    return apply(_COLLAPSE, boxes, None, 0)
 
 
 @op("boxes")
@@ -181,7 +181,7 @@ def clip_boxes(boxes: Array, height: float, width: float, *, offset: int = 0) ->
     """
     boxes, offset = as_boxes("boxes", boxes), as_offset(offset)
     ends = as_real("width", width, offset) - offset, as_real("height", height, offset) - offset
-    return apply(_CLIP, boxes, boxes, ends)
+    return apply(_CLIP, boxes, None, ends)
 
 
 def _as_weights(weights: Any) -> Sequence[float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -17,8 +18,11 @@ from jitops._core.checks import (
 )
 from jitops._core.compile import rule
 from jitops._core.dispatch import op
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module, detach, is_recorded
 from jitops._core.layout import as_float, cast, dense
+from jitops._core.teams import row_sums
+from jitops._core.transfer import is_set
 from jitops.autodiff.primitive import primitive
 from jitops.losses.reduction import reduce
 from jitops.scatter import gather, scatter_sub
@@ -26,7 +30,6 @@ from jitops.scatter.slots import require_in_range
 from jitops.stats import exponentials, log_softmax, softmax, softmax_rows
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
-from jitops.stats.teams import row_sums
 
 _INT64 = np.dtype(np.int64)
 
@@ -35,25 +38,21 @@ _INT64 = np.dtype(np.int64)
 
 
 @rule
-def _class_row(row: int, team: Any, n: int, x: Any, ids: Any, out: Any) -> None:
-    line = x[row * n : row * n + n]
+def _class_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
+    line, (ids, unknown) = x[row * n : row * n + n], extra
     top, total = softmax_rows.top_and_total(team, line)
     if team[0] == 0:
-        known = 0 <= ids[row] < n
-        out[row] = (
-            softmax_rows.log_total(total) - softmax_rows.below(line[ids[row]], top)
-            if known
-            else math.nan
-        )
+        if 0 <= ids[row] < n:
+            out[row] = softmax_rows.log_total(total) - softmax_rows.below(line[ids[row]], top)
+        else:
+            out[row], unknown[0] = math.nan, 1
 
 
-def _by_rows(body: Any, x: Array, labels: Array) -> Array:
+def _by_rows(body: Any, x: Array, extra: Any) -> Array:
     """The loss that a row's algorithm gives each row of `x`, or None if they do not suit it."""
-    return (
-        exponentials.by_rows(body, dense(x), labels, (1,), x.shape[:1])
-        if x.flags.c_contiguous
-        else None
-    )
+    if not x.flags.c_contiguous:
+        return None
+    return exponentials.by_rows(body, dense(x), extra, (1,), x.shape[:1])
 
 
 def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
@@ -65,23 +64,30 @@ def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
 
 
 @primitive
-def _of_classes(x: Array, ids: Array) -> Array:
-    """The loss of each row of `x`; NaN for an id out of range."""
-    if (out := _by_rows(_class_row, x, ids)) is not None:
+def _of_classes(x: Array, ids: Array, *, unknown: Array) -> Array:
+    """The loss of each row of `x`. An id out of range gives NaN, and sets the flag `unknown`."""
+    if (out := _by_rows(_class_row, x, (dense(ids), unknown))) is not None:
         return out
+    unknown.fill(1)  # there may be one
     top, logarithm = _top_and_logarithm(x)
     picked = gather(x, (array_module(x).arange(len(x)), ids), mode="drop", fill_value=math.nan)
     with np.errstate(invalid="ignore"):
         return logarithm[:, 0] + np.where(picked == top[:, 0], 0, top[:, 0] - picked)
 
 
-def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array) -> Array:
-    key = array_module(ids).arange(len(ids)), ids
+@Each
+def _subtract_at_ids(row: Any, out: Any, ids: Any, g: Any) -> None:
+    if 0 <= ids[row] < out.shape[1]:
+        out[row, ids[row]] -= g[row]
+
+
+def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array, *, unknown: Array) -> Array:
     if is_recorded(g, x):
+        key = array_module(ids).arange(len(ids)), ids
         return scatter_sub(g[:, None] * softmax(x), key, g, mode="drop")
-    return scatter_sub(
-        exponentials.scaled_softmax(x, g[:, None], (1,)), key, g, mode="drop", inplace=True
-    )
+    gradient = exponentials.scaled_softmax(x, g[:, None], (1,))
+    _subtract_at_ids.run(len(x), 4, gradient, dense(ids), dense(g))
+    return gradient
 
 
 _of_classes.defvjp(_of_classes_rule, None)
@@ -102,7 +108,7 @@ def _surprise_at(j: Any, x: Any, shares: Any, top: Any, logarithm: Any) -> Any:
     return _surprise(x[j], shares[j], top, logarithm)[0], np.float32(0)
 
 
-_sum_surprises = row_sums(_surprise_at, False)
+_sum_surprises = row_sums(_surprise_at, False, streams=2)
 
 
 @rule
@@ -171,23 +177,24 @@ def softmax_cross_entropy(
             raise ValueError("ignore_index must be None when targets holds probabilities")
         if check and targets.size and detach(targets).min() < 0:
             refuse_where("targets", detach(targets), targets < 0, "not be negative")
-        function, labels = _of_probabilities, cast(targets, logits.dtype)
-    elif targets.shape == batch:
-        require_integers("targets", targets)
-        ids = detach(targets)
-        if ignore_index is not None:
-            counted = ids != as_int("ignore_index", ignore_index)
-            ids = np.where(counted, ids, 0)
-            weights = counted if weights is None else _without(weights, counted)
-        if check:
-            require_in_range("targets", ids, classes)
-        function, labels = _of_classes, cast(ids, _INT64)
-    else:
+        each = _each_example(_of_probabilities, logits, cast(targets, logits.dtype))
+        return reduce(each, weights, reduction)
+    if targets.shape != batch:
         raise ValueError(
             f"targets must have shape {batch} (class ids) or {predictions.shape} (probabilities), "
             f"got {targets.shape}"
         )
-    return reduce(_each_example(function, logits, labels), weights, reduction)
+    require_integers("targets", targets)
+    ids, unknown = detach(targets), array_module(logits).zeros(1, _INT64)
+    if ignore_index is not None:
+        counted = ids != as_int("ignore_index", ignore_index)
+        ids = np.where(counted, ids, 0)
+        weights = counted if weights is None else _without(weights, counted)
+    each = _each_example(functools.partial(_of_classes, unknown=unknown), logits, cast(ids, _INT64))
+    loss = reduce(each, weights, reduction)
+    if check and is_set(unknown):  # last, so that the GPU has all the work before the wait
+        require_in_range("targets", ids, classes)
+    return loss
 
 
 def _each_example(function: Any, logits: Array, labels: Array) -> Array:

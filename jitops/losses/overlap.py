@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 from jitops._core.checks import require_shape
+from jitops._core.compile import rule
 from jitops._core.dispatch import op
 from jitops._core.kinds import Array
 from jitops._core.layout import as_float, cast
+from jitops._core.scalar import like
 from jitops.boxes import box_iou
-from jitops.losses.reduction import reduce
+from jitops.losses.reduction import Loss, evaluate
+
+
+@rule
+def _shortfall(overlap: float, _: float) -> float:
+    return like(overlap, 1) - overlap
+
+
+@rule
+def _shortfall_slopes(overlap: float, _: float) -> tuple[float, float]:
+    return like(overlap, -1), like(overlap, 0)
+
+
+_SHORTFALL = Loss(_shortfall, _shortfall_slopes)
 
 
 @op("predictions", "targets", "weights")
@@ -39,6 +54,6 @@ def box_iou_loss(
     if predictions.shape[-1:] != (4,):
         raise ValueError(f"predictions must have shape (..., 4), got {predictions.shape}")
     require_shape("targets", targets, predictions.shape, "predictions")
-    boxes = as_float(predictions).reshape(-1, 4)
-    overlap = box_iou(boxes, cast(targets, boxes.dtype).reshape(-1, 4), metric=metric, aligned=True)
-    return reduce((1 - overlap).reshape(predictions.shape[:-1]), weights, reduction)
+    boxes = as_float(predictions)
+    overlap = box_iou(boxes, cast(targets, boxes.dtype), metric=metric, aligned=True)
+    return evaluate(_SHORTFALL, overlap, boxes.dtype.type(0), weights, reduction)

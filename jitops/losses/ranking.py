@@ -14,6 +14,7 @@ from jitops._core.layout import as_float, best_first, cast
 from jitops._core.scalar import sigmoid
 from jitops.losses.cross_entropy import softmax_cross_entropy
 from jitops.losses.reduction import reduce
+from jitops.scatter import gather
 from jitops.stats import logcumsumexp
 
 
@@ -126,7 +127,12 @@ def list_mle(
     """
     require_last_axis("predictions", predictions)
     require_shape("targets", targets, predictions.shape, "predictions")
-    scores = np.take_along_axis(as_float(predictions), best_first(targets), -1)
+    shape, order = predictions.shape, best_first(targets)
+    lists = array_module(order).arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    # No index is out of range, and this mode does not wait to find that out.
+    scores = gather(
+        as_float(predictions).reshape(lists.size, shape[-1]), (lists, order), mode="drop"
+    )
     real = scores != -math.inf
     terms = np.where(real, logcumsumexp(scores, reverse=True), 0) - np.where(real, scores, 0)
     return reduce(terms.sum(-1), weights, reduction)

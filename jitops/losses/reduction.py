@@ -29,7 +29,7 @@ class Loss(NamedTuple):
     slopes: Callable[..., Any]
 
 
-# In both templates `one` only carries the float type that everything is converted to.
+# In both templates the first argument has the float type that everything is converted to.
 @functools.cache
 def _weighted(value: Callable[..., Any]) -> Callable[..., Any]:
     @rule
@@ -42,21 +42,22 @@ def _weighted(value: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _partial(loss: Loss, position: int) -> Callable[..., Any]:
-    """`g` times the weighted loss's derivative in its prediction, target or weight."""
+    """`g` times a `share` of the weighted loss's derivative in its prediction, target or weight."""
     value, slopes = loss
 
     @rule
     def of_input(
-        one: Any, g: Any, prediction: Any, target: Any, weight: Any, parameters: Any
+        share: Any, g: Any, prediction: Any, target: Any, weight: Any, parameters: Any
     ) -> Any:
-        slope = slopes(like(one, prediction), like(one, target), *parameters)[position]
-        return masked(like(one, g) * like(one, weight), slope)
+        slope = slopes(like(share, prediction), like(share, target), *parameters)[position]
+        return masked(like(share, g) * share * like(share, weight), slope)
 
     @rule
     def of_weight(
-        one: Any, g: Any, prediction: Any, target: Any, weight: Any, parameters: Any
+        share: Any, g: Any, prediction: Any, target: Any, weight: Any, parameters: Any
     ) -> Any:
-        return like(one, g) * value(like(one, prediction), like(one, target), *parameters)
+        loss = value(like(share, prediction), like(share, target), *parameters)
+        return like(share, g) * share * loss
 
     return of_weight if position == 2 else of_input
 
@@ -82,18 +83,18 @@ def _fused(predictions: Array, targets: Array, weights: Array, *, call: _Call) -
 @_fused.defvjp_joint
 def _fused_rule(needed: Any, g: Array, out: Array, *args: Array, call: _Call) -> list[Array]:
     loss, _, one, parameters, divisor, _ = call
-    shape = args[0].shape
-    if divisor:
-        g = as_array(cast(g, _FLOAT64) / divisor)
+    shape, share = args[0].shape, 1 / (divisor or 1)
 
     def gradient(position: int) -> Array:
         slope = _partial(loss, position)
         if not is_recorded(g, *args):
-            return map_rule(slope, shape, one.dtype, one, g, *args, parameters, cost=_COST)
+            return map_rule(slope, shape, one.dtype, one * share, g, *args, parameters, cost=_COST)
         if position == 2:
-            return g * _fused(*args[:2], one, call=call._replace(divisor=0, dtype=one.dtype))
+            return (
+                g * share * _fused(*args[:2], one, call=call._replace(divisor=0, dtype=one.dtype))
+            )
         arrays = [cast(x, one.dtype) for x in (g, *args)]
-        return np.broadcast_to(slope(1.0, *arrays, parameters), shape)
+        return np.broadcast_to(slope(share, *arrays, parameters), shape)
 
     return [unbroadcast(gradient(i), args[i]) if need else None for i, need in enumerate(needed)]
 
@@ -144,7 +145,8 @@ def evaluate(
     if reduction == "mean" and weights is not None:
         call = _call(loss, dtype, 1, _FLOAT64, parameters)
         total = _fused(predictions, targets, weights, call=call)
-        weight = as_array(weights.sum(dtype=_FLOAT64))
+        call = _call(_ITSELF, _FLOAT64, 1, _FLOAT64, ())
+        weight = _fused(weights, call.one, call.one, call=call)
         return _weighted_mean(total, weight, repeats=size / (weights.size or 1), dtype=dtype)
     divisor = size if reduction == "mean" else int(reduction == "sum")
     call = _call(loss, dtype, divisor, dtype, parameters)
@@ -167,4 +169,4 @@ _ITSELF = Loss(_itself, _itself_slopes)
 def reduce(losses: Array, weights: Array, reduction: str) -> Array:
     """Weight and reduce `losses`, one for each example. Booleans and integers give float64."""
     losses = as_array(losses)
-    return evaluate(_ITSELF, losses, losses, weights, reduction)
+    return evaluate(_ITSELF, losses, losses.dtype.type(0), weights, reduction)

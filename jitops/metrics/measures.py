@@ -12,7 +12,7 @@ from jitops._core.compile import rule
 from jitops._core.dispatch import op
 from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import as_float, best_first, dense, float_dtype
+from jitops._core.layout import as_float, best_first, dense, float_dtype, sortable
 from jitops._core.scalar import exp, expm1, log
 from jitops.losses.reduction import reduce
 from jitops.metrics.row_entropy import row_entropy
@@ -122,7 +122,7 @@ def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     if not scores.size:
         return xp.zeros(scores.shape[:-1], dtype)
     grades = dense(relevance, np.float64)
-    order, ideal = dense(best_first(scores), np.int64), dense(np.sort(grades, axis=-1))
+    order, ideal = dense(best_first(scores), np.int64), dense(np.sort(sortable(grades), axis=-1))
     terms, count = xp.empty((2, *scores.shape[:-1], k)), scores.size // n * k
     arrays = terms.ravel(), grades.ravel(), order.ravel(), ideal.ravel()
     _discounted_gains.run(count, 40, *arrays, n, k, count)

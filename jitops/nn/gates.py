@@ -14,7 +14,7 @@ import numpy as np
 from numba import types
 
 from jitops._core.compile import FUSE, Kernel, kernel, rule, variant
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
+from jitops._core.cuda import CudaKernel, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import exp, f32, tanh
@@ -134,4 +134,4 @@ def run_step(*arrays: Array, units: Callable[..., None], rows: int, start: int, 
 def _run_step_cuda(
     *arrays: Array, units: Callable[..., None], rows: int, start: int, width: int
 ) -> None:
-    _cuda_loop(units).launch(blocks_for(rows * width), BLOCK, *arrays, (rows, start, width))
+    _cuda_loop(units).cover(rows * width, *arrays, (rows, start, width))

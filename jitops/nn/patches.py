@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.broadcast import split
 from jitops._core.compile import kernel, rule
-from jitops._core.cuda import BLOCK, blocks_for, cuda_kernel
+from jitops._core.cuda import cuda_kernel
 from jitops._core.kinds import Array
 from jitops._core.layout import dense, empty
 from jitops._core.threads import run_ranges
@@ -98,21 +99,15 @@ def _move_planes(
                             patches[u64(target + k)] = images[u64(source + k * columns[2])]
 
 
-@rule
-def _split(index: int, inner: int) -> tuple[Any, Any]:
-    outer = np.int64(u64(index) // u64(inner))
-    return outer, index - outer * inner
-
-
 @cuda_kernel
 def _unfold_positions(images: Array, patches: Array, counts: Any, rows: Any, columns: Any) -> None:
     """A thread takes one position of one plane, so that a warp writes each tap in one piece."""
     n, channels = counts
     per_tap = n * rows[5] * columns[5]
     for index in range(thread_index(), channels * per_tap, thread_count()):
-        channel, place = _split(index, per_tap)
-        line, column = _split(place, columns[5])
-        item, row = _split(line, rows[5])
+        channel, place = split(index, per_tap)
+        line, column = split(place, columns[5])
+        item, row = split(line, rows[5])
         image = (item * channels + channel) * rows[0] * columns[0]
         target = channel * rows[1] * columns[1] * per_tap + place
         for i in range(rows[1]):
@@ -131,7 +126,7 @@ def _position(axis: Any, pixel: int, tap: int) -> int:
     """The position at which `tap` lies on `pixel`, or -1."""
     place = pixel + axis[4] - tap * axis[3]
     if place >= 0 and axis[2] > 1:
-        place, rest = _split(place, axis[2])
+        place, rest = split(place, axis[2])
         place = -1 if rest else place
     return place if 0 <= place < axis[5] else -1
 
@@ -141,9 +136,9 @@ def _fold_pixels(images: Array, patches: Array, counts: Any, rows: Any, columns:
     """A thread gathers all that falls on one pixel: no atomics, and the CPU's order of adding."""
     n, channels = counts
     for index in range(thread_index(), images.size, thread_count()):
-        line, x = _split(index, columns[0])
-        plane, y = _split(line, rows[0])
-        item, channel = _split(plane, channels)
+        line, x = split(index, columns[0])
+        plane, y = split(line, rows[0])
+        item, channel = split(plane, channels)
         total = images.dtype.type(0)
         for i in range(rows[1]):
             row = _position(rows, y, i)
@@ -171,8 +166,8 @@ def unfold(x: Array, *, window: Window) -> Array:
 @unfold.defcuda
 def _unfold_cuda(x: Array, *, window: Window) -> Array:
     patches = _patches_like(x, window)
-    blocks = blocks_for(patches.size // (window[0].taps * window[1].taps))
-    _unfold_positions.launch(blocks, BLOCK, dense(x).ravel(), patches.ravel(), *_numbers(x, window))
+    positions = patches.size // (window[0].taps * window[1].taps)
+    _unfold_positions.cover(positions, dense(x).ravel(), patches.ravel(), *_numbers(x, window))
     return patches
 
 
@@ -188,7 +183,7 @@ def fold(patches: Array, *, window: Window) -> Array:
 def _fold_cuda(patches: Array, *, window: Window) -> Array:
     x = _images_like(patches, window)
     arrays = x.ravel(), dense(patches).ravel()
-    _fold_pixels.launch(blocks_for(x.size), BLOCK, *arrays, *_numbers(x, window))
+    _fold_pixels.cover(x.size, *arrays, *_numbers(x, window))
     return x
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.compile import REORDER, Kernel, kernel, rule
-from jitops._core.cuda import BLOCK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import BLOCK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.prefetch import AHEAD, prefetch_row
@@ -17,6 +17,7 @@ from jitops._core.warp import block_sum, thread_count, thread_index, warp_sum
 from jitops.optim.dual_rules import best_dual, shrunk
 
 REPLAY = -1  # in place of a loss: add up the coefficients that the present duals stand for
+_ROUNDS_PER_LAUNCH = 1 << 15  # of the block's threads: a display's watchdog ends a long launch
 _ENTRIES_PER_THREAD = 4  # of a typical row, in the block that sweeps
 
 
@@ -167,7 +168,7 @@ def outputs(v: Array, rows: Rows, cut: float) -> Array:
 @outputs.defcuda
 def _outputs_cuda(v: Array, rows: Rows, cut: float) -> Array:
     z = array_module(v).empty(len(rows.starts) - 1)
-    _cuda_kernels(rows.sparse)[0].launch(blocks_for(z.size * WARP), BLOCK, *rows[:3], v, cut, z)
+    _cuda_kernels(rows.sparse)[0].cover(z.size * WARP, *rows[:3], v, cut, z)
     return z
 
 
@@ -184,7 +185,10 @@ def sweep(v: Array, rows: Rows, cut: float, order: Array, table: Array, loss: in
 def _sweep_cuda(v: Array, rows: Rows, cut: float, order: Array, table: Array, loss: int) -> None:
     warps = rows.values.size // (max(1, len(table)) * WARP * _ENTRIES_PER_THREAD) + 1
     threads = min(BLOCK, warps * WARP)
-    _cuda_kernels(rows.sparse)[1].launch(1, threads, *rows[:3], order, table, v, cut, loss)
+    step = max(1, _ROUNDS_PER_LAUNCH // (1 + warps * WARP // threads))
+    for start in range(0, len(order), step):
+        part = order[start : start + step]
+        _cuda_kernels(rows.sparse)[1].launch(1, threads, *rows[:3], part, table, v, cut, loss)
 
 
 @rule
@@ -220,5 +224,5 @@ def squared_norms(values: Array, starts: Array) -> Array:
 @squared_norms.defcuda
 def _squared_norms_cuda(values: Array, starts: Array) -> Array:
     out = array_module(values).empty(len(starts) - 1)
-    _norms_by_warp.launch(blocks_for(out.size * WARP), BLOCK, values, starts, out)
+    _norms_by_warp.cover(out.size * WARP, values, starts, out)
     return out

@@ -10,7 +10,7 @@ import numpy as np
 from jitops._core.checks import refuse_where
 from jitops._core.compile import kernel
 from jitops._core.dispatch import Variants
-from jitops._core.draws import new_key, uniform64
+from jitops._core.draws import exponential, new_key, uniform64
 from jitops._core.each import Each
 from jitops._core.kinds import Array
 from jitops._core.layout import cast, dense, empty, float_dtype
@@ -70,14 +70,14 @@ def pick(probs: Array, rng: Any, check: bool) -> Array:
 
 @Each
 def _perturb_probability(i: int, keys: Array, probs: Array, key: Any) -> None:
-    keys[i] = log(np.float64(probs[i])) - log(-log(uniform64(key, i)))
+    keys[i] = log(probs[i]) - log(exponential(key, i, probs[i]))
 
 
 @pick.defcuda
 def _pick_cuda(probs: Array, rng: Any, check: bool) -> Array:
     if check:
         _require_distributions(probs)
-    keys = empty(probs, probs.shape, np.float64)
+    keys = empty(probs, probs.shape, float_dtype(probs.dtype))
     _perturb_probability.run(keys.size, 30, keys.ravel(), _flat(probs), new_key(rng))
     return cast(keys.argmax(-1), np.int64)
 

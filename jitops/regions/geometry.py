@@ -9,20 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.broadcast import split
 from jitops._core.compile import rule
 from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops.regions.runs import Runs
 from jitops.regions.sweep import sweep
-from jitops.regions.words import I64, U, as_signed
-
-
-@rule
-def split(position: int, size: int) -> tuple[Any, Any]:
-    """``divmod`` without its care for signs."""
-    outer = I64(U(position) // U(size))
-    return outer, position - outer * size
+from jitops.regions.words import U, as_signed
 
 
 @rule

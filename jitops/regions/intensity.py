@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.broadcast import split
 from jitops._core.compile import rule
 from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import cast, dense
 from jitops._core.scalar import sqrt
 from jitops.autodiff.primitive import primitive
-from jitops.regions.geometry import areas, coordinate, coordinates_of, paint, split
+from jitops.regions.geometry import areas, coordinate, coordinates_of, paint
 from jitops.regions.runs import Runs
 from jitops.regions.sweep import HIGHEST, StepMaker, sweep
 from jitops.regions.words import U, as_numbers

@@ -3,23 +3,26 @@
 A thread owns a word. Runs are cut at the ends of words and named by their first element's position,
 so the forest needs no prefix sum and lives in the array that becomes the result. Parents only ever
 decrease, which makes a region's root its first element, and a stale read an ancestor all the same.
+A block first joins its own *tile* of words in shared memory, and most unions end there.
 A label is the number of roots up to the region's own.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from jitops._core.compile import rule
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module
+from jitops._core.quads import positions, store_quad
 from jitops._core.scalar import lowest_bit, popcount
 from jitops._core.warp import thread_count, thread_index, warp_prefix_sum
 from jitops.regions.links import Plan
 from jitops.regions.numbering import capacity, dtype_for
-from jitops.regions.pack import block_shift, pack_in_warp
+from jitops.regions.pack import block_shift, pack_word
 from jitops.regions.words import (
     BANDS,
     BEFORE,
@@ -40,34 +43,13 @@ from jitops.regions.words import (
 )
 
 NARROW_LIMIT = 2**32  # positions below it are kept in 32 bits
-_OUT_OF_REACH = np.array([[2**62, False, BANDS]])  # a link that spares passing an empty array
+_TILE_NODES = 8192  # runs that a tile can hold
+_LINK_NUMBERS = 128  # that one launch takes as arguments, which spares an upload
 
 # Once runs are joined, two planes are reused: a word's roots, and the roots before it in its block.
 # A row for each block follows the words' rows, with the roots before the block in `_EARLIER`.
 # ``planes[0, SPARE]`` counts the finished blocks, and at last all roots.
 _ROOTS, _EARLIER = SPARE, BEFORE
-
-
-@cuda_kernel
-def _plant(
-    planes: Any,
-    parent: Any,
-    values: Any,
-    background: Any,
-    mode: int,
-    by_value: bool,
-    row: int,
-    comb: int,
-    joins_rows: bool,
-) -> None:
-    word = thread_index()
-    if word < 4:
-        planes[0, word] = ZERO
-    heads = pack_in_warp(word, planes, values, background, mode, by_value, row, comb, joins_rows)
-    while heads:
-        head = 64 * word + lowest_bit(heads)
-        parent[head] = head
-        heads &= heads - ONE
 
 
 @rule
@@ -90,8 +72,11 @@ def _root(parent: Any, node: int) -> int:
 
 
 @rule
-def _unite(planes: Any, parent: Any, i: int, j: int) -> None:
-    a, b = _root(parent, _head(planes, i)), _root(parent, _head(planes, j))
+def _unite(planes: Any, forest: Any, i: int, j: int) -> None:
+    """`forest` is the parents, the position of their first, and the bits that positions drop."""
+    parent, origin, shift = forest
+    a = _root(parent, _head(planes, i) - origin >> shift)
+    b = _root(parent, _head(planes, j) - origin >> shift)
     while a != b:
         a, b = max(a, b), min(a, b)
         above = I64(cuda.atomic.cas(parent, a, a, b))
@@ -100,17 +85,20 @@ def _unite(planes: Any, parent: Any, i: int, j: int) -> None:
         a = _root(parent, above)  # another thread was first; `above` is lower, so this ends
 
 
-@cuda_kernel
-def _join(planes: Any, parent: Any, links: Any, values: Any, by_value: bool) -> None:
-    word = thread_index()
+@rule
+def _join_word(
+    word: int, planes: Any, forest: Any, links: Any, values: Any, tile: int, within: bool
+) -> None:
+    """Follow the links that stay `within` the tile that starts at `tile`, or else the others.
+
+    `values` is empty unless only equal elements are joined.
+    """
     here = 64 * word
-    if here >= parent.size:
-        return
-    if planes[word + 1, FOREGROUND] & ~planes[word + 1, STARTS] & ONE:
-        _unite(planes, parent, here, here - 1)
+    if (here > tile) == within and planes[word + 1, FOREGROUND] & ~planes[word + 1, STARTS] & ONE:
+        _unite(planes, forest, here, here - 1)
     for link in range(links.shape[0]):
         distance = links[link, DISTANCE]
-        if word < distance >> 6:
+        if word < distance >> 6 or (here - distance > tile) != within:
             continue
         facing, left, right = contacts(planes, word, distance, links[link, WIDE])
         if not facing | left | right:
@@ -126,8 +114,58 @@ def _join(planes: Any, parent: Any, links: Any, values: Any, by_value: bool) -> 
                 bit, left, j = lowest_bit(left), left & (left - ONE), j - 1
             else:
                 bit, right, i = lowest_bit(right), right & (right - ONE), i - 1
-            if not by_value or values[i + bit] == values[j + bit]:
-                _unite(planes, parent, i + bit, j + bit)
+            if len(values) == 0 or values[i + bit] == values[j + bit]:
+                _unite(planes, forest, i + bit, j + bit)
+
+
+@rule
+def _share(numbers: Any, links: Any) -> None:
+    """Put a tuple into a table in shared memory, which can be indexed."""
+    if cuda.threadIdx.x == 0:
+        for k in range(len(numbers)):
+            links[k // links.shape[1], k % links.shape[1]] = numbers[k]
+    cuda.syncthreads()
+
+
+@functools.cache
+def _joining(rows: int, width: int) -> tuple[CudaKernel, CudaKernel]:
+    """The kernels for a table of links of this shape."""
+
+    @cuda_kernel(min_blocks=4)
+    def join_tiles(planes: Any, parent: Any, numbers: Any, shift: int, how: Any) -> None:
+        """A `shift` of 1 says that each pair of elements has at most one head. It doubles a tile."""
+        links = cuda.shared.array((rows, width), np.int64)
+        near = cuda.shared.array(_TILE_NODES, np.uint32)
+        word, values, by_value = thread_index(), how[0], how[3]
+        tile = 64 * (word - I64(cuda.threadIdx.x))
+        if word < 4:
+            planes[0, word] = ZERO
+        heads = rest = pack_word(word, planes, *how)
+        while rest:
+            node = 64 * word + lowest_bit(rest) - tile >> shift
+            near[node], rest = node, rest & (rest - ONE)
+        _share(numbers, links)
+        if heads:
+            compared = values[: len(values) if by_value else 0]
+            _join_word(word, planes, (near, tile, shift), links, compared, tile, True)
+        cuda.syncthreads()
+        while heads:
+            head, heads = 64 * word + lowest_bit(heads), heads & (heads - ONE)
+            root = tile + (_root(near, head - tile >> shift) << shift)
+            is_foreground = planes[(root >> 6) + 1, FOREGROUND] >> U(root & 63) & ONE
+            is_head = is_foreground & (planes[(root >> 6) + 1, STARTS] | ONE) >> U(root & 63)
+            parent[head] = root if is_head else root + 1
+
+    @cuda_kernel
+    def join_seams(planes: Any, parent: Any, numbers: Any, values: Any, tiled: bool) -> None:
+        links = cuda.shared.array((rows, width), np.int64)
+        _share(numbers, links)
+        word = thread_index()
+        if 64 * word < parent.size:
+            tile = 64 * (word - I64(cuda.threadIdx.x)) if tiled else parent.size
+            _join_word(word, planes, (parent, 0, 0), links, values, tile, False)
+
+    return join_tiles, join_seams
 
 
 @rule
@@ -205,26 +243,44 @@ def _count_images(planes: Any, counts: Any, size: int, words: int, shift: int) -
 
 @rule
 def _label_at(planes: Any, parent: Any, at: int, size: int, words: int, shift: int) -> int:
-    label = 0
-    if planes[(at >> 6) + 1, FOREGROUND] >> U(at & 63) & ONE:
-        label = _roots_through(planes, I64(parent[_head(planes, at)]), words, shift)
-        if at >= size:
-            label -= _roots_through(planes, I64(U(at) // U(size)) * size - 1, words, shift)
+    label = _roots_through(planes, I64(parent[_head(planes, at)]), words, shift)
+    if at >= size:
+        label -= _roots_through(planes, I64(U(at) // U(size)) * size - 1, words, shift)
     return label
 
 
-@cuda_kernel
+@cuda_kernel(min_blocks=6)
 def _paint(planes: Any, parent: Any, out: Any, size: int, words: int, shift: int) -> None:
-    """A warp paints a word. It reads only that word's parents, so `out` may be `parent`."""
-    for word in range(thread_index() // WARP, words, thread_count() // WARP):
-        at = 64 * word + I64(cuda.laneid)
-        low = _label_at(planes, parent, at, size, words, shift)
-        high = _label_at(planes, parent, at + WARP, size, words, shift)
-        cuda.syncwarp(FULL_MASK)
-        if at < out.size:
-            out[at] = low
-        if at + WARP < out.size:
-            out[at + WARP] = high
+    """A thread paints a quad. A warp reads only its own words' parents, which `out` may replace."""
+    at, aligned = 4 * thread_index(), positions((out,))[0] & 3 == 0
+    a = b = c = d = found = 0
+    if at < out.size:
+        found = I64(planes[(at >> 6) + 1, FOREGROUND] >> U(at & 63) & U(15))
+        heads = found & I64(planes[(at >> 6) + 1, STARTS] >> U(at & 63) & U(15) | ONE)
+        while heads:
+            k, heads = lowest_bit(np.uint32(heads)), heads & heads - 1
+            d = _label_at(planes, parent, at + k, size, words, shift)
+            a, b, c = d if k == 0 else a, d if k <= 1 else b, d if k <= 2 else c
+    quad = (
+        a if found & 1 else 0,
+        b if found & 2 else 0,
+        c if found & 4 else 0,
+        d if found & 8 else 0,
+    )
+    cuda.syncwarp(FULL_MASK)
+    if aligned and at + 4 <= out.size:
+        store_quad(out, at, quad)
+    else:
+        for k in range(min(4, out.size - at)):
+            out[at + k] = quad[k]
+
+
+@functools.lru_cache(maxsize=256)
+def _in_parts(links: bytes, width: int) -> list[tuple[int, ...]]:
+    """A table of links as the arguments of one launch after another."""
+    numbers = np.frombuffer(links, np.int64).tolist() or [2**62, 0, BANDS] + [0] * (width - 3)
+    step = max(_LINK_NUMBERS // width, 1) * width
+    return [tuple(numbers[k : k + step]) for k in range(0, len(numbers), step)]
 
 
 def label_stack(
@@ -234,25 +290,27 @@ def label_stack(
     values = source[0]
     xp, total = array_module(values), values.size
     words, size = (total + 63) >> 6, total // plan.images
-    shift = block_shift(words)
+    apart, width = int(plan.joins_rows and not by_value and plan.row % 2 == 0), plan.links.shape[1]
+    shift = min(block_shift(words), (_TILE_NODES << apart >> 6).bit_length() - 1)
     grid = (-(-words >> shift), 1 << shift)
     planes = xp.empty((1 + words + grid[0], 4), U)
     parent = xp.empty(total, np.uint32 if total < NARROW_LIMIT else np.int64)
-    _plant.launch(*grid, planes, parent, *source, by_value, plan.row, plan.comb, plan.joins_rows)
-    # Without `by_value` the values are not read, and `parent` saves a signature for each dtype.
-    links = xp.asarray(plan.links if len(plan.links) else _OUT_OF_REACH)
-    _join.launch(*grid, planes, parent, links, values if by_value else parent, by_value)
+    how = *source, by_value, plan.row, plan.comb, plan.joins_rows
+    compared = values if by_value else values[:0]
+    for part, numbers in enumerate(_in_parts(plan.links.tobytes(), width)):
+        join_tiles, join_seams = _joining(len(numbers) // width, width)
+        if part == 0:
+            join_tiles.launch(*grid, planes, parent, numbers, apart, how)
+        join_seams.launch(*grid, planes, parent, numbers, compared, part == 0)
     _flatten.launch(*grid, planes, parent, words)
     if plan.images == 1:
         counts = planes[0, SPARE:].view(np.int64)
     else:
         counts = xp.empty(plan.images, np.int64)
-        _count_images.launch(blocks_for(counts.size), BLOCK, planes, counts, size, words, shift)
+        _count_images.cover(counts.size, planes, counts, size, words, shift)
     dtype = dtype_for(size if size <= capacity(dtype) else int(counts.max()), dtype)
     if out is None:
         out = parent.view(dtype) if dtype.itemsize == parent.itemsize else xp.empty(total, dtype)
     bits = out.view(UNSIGNED[dtype.itemsize])
-    _paint.launch(
-        blocks_for(words * WARP, grid[1]), grid[1], planes, parent, bits, size, words, shift
-    )
+    _paint.launch(-(-total // (4 * grid[1])), grid[1], planes, parent, bits, size, words, shift)
     return out, counts

@@ -13,7 +13,8 @@ from jitops._core.boundary import Role
 from jitops._core.checks import as_axes, as_axis, as_bool
 from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array, array_module
-from jitops._core.transfer import to_host
+from jitops._core.layout import may_overlap
+from jitops._core.transfer import after_reading, to_host
 from jitops.regions import label_cpu, label_cuda
 from jitops.regions.links import Neighbours, plan_for, rank_of, steps_of
 from jitops.regions.words import as_background, runs_backwards, source_of
@@ -97,6 +98,10 @@ def _dtype_of(dtype: DTypeLike | None, out: Array, shape: tuple[int, ...]) -> np
     if out is not None and out.shape != shape:
         raise ValueError(f"out must have the image's shape {shape}, got shape {out.shape}")
     return wanted
+
+
+def _with_count(labels: Array, counts: Sequence[int]) -> tuple[Array, int]:
+    return labels, counts[0]
 
 
 @op(image=Role.CONSTANT | Role.KEEP_HALF, out=Role.OUT, narrow=None)
@@ -196,9 +201,11 @@ def label(
         labels = xp.zeros(stack.shape, np.int32 if wanted is None else wanted)
         counts = xp.zeros(math.prod(stack.shape[:batch]), np.int64)
     if out is not None:
-        if not np.may_share_memory(labels, target):  # its layout ruled out painting it directly
+        if not may_overlap(labels, target):  # its layout ruled out painting it directly
             target[...] = labels
         labels = out
     elif spatial is not None:
         labels = labels.transpose([order.index(axis) for axis in range(image.ndim)])
-    return labels, counts.item() if spatial is None else counts.reshape(stack.shape[:batch]).copy()
+    if spatial is None:
+        return after_reading(counts, _with_count, labels)
+    return labels, counts.reshape(stack.shape[:batch]).copy()

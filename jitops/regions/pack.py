@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jitops._core.compile import Kernel, kernel, rule
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, cuda
+from jitops._core.cuda import BLOCK, WARP
+from jitops._core.quads import WIDEST, fetcher, positions, unrolled
 from jitops._core.scalar import popcount
 from jitops._core.threads import run_parts, threads_for
 from jitops.regions.vectors import differ, differ_from
@@ -131,8 +133,31 @@ def block_shift(words: int) -> int:
     return min(BLOCK_SHIFT, max(words - 1, WARP - 1).bit_length())
 
 
+u32: Any = np.uint32
+_sixteen = fetcher(16)
+
+
+def _bits_where(test: Callable[[int, Any, Any], bool]) -> Callable[[Any, Any], Any]:
+    return unrolled(rule(lambda bits, k, values: u32(bits | u32(test(k, *values)) << k)))
+
+
+_other_than = _bits_where(rule(lambda k, xs, value: xs[k] != value))
+_numbers = _bits_where(rule(lambda k, xs, always: always | (xs[k] == xs[k])))
+_changes = _bits_where(rule(lambda k, xs, previous: xs[k] != (xs[k - 1] if k else previous)))
+
+
 @rule
-def pack_in_warp(
+def _describe(xs: Any, previous: Any, background: Any, mode: int, by_value: bool) -> Any:
+    """Which of a few elements are foreground and, if `by_value`, which differ from the previous."""
+    if mode == A_VALUE:
+        found = _other_than(u32(0), (xs, background))
+    else:
+        found = _numbers(u32(0), (xs, mode == NOTHING))
+    return U(found), U(_changes(u32(0), (xs, previous))) if by_value else ZERO
+
+
+@rule
+def pack_word(
     word: int,
     planes: Any,
     values: Any,
@@ -143,26 +168,26 @@ def pack_in_warp(
     comb: int,
     joins_rows: bool,
 ) -> Any:
-    """Describe each lane's `word` on CUDA; return the heads of its runs, which end with the word.
-
-    All lanes call it, with consecutive words. They read each half word together.
-    """
-    lane = I64(cuda.laneid)
-    first, size = 64 * (word - lane), I64(values.size)
-    found = changes = ZERO
-    for half in range(min(2 * WARP, (size - first + WARP - 1) // WARP)):
-        at = first + WARP * half + lane
-        x = values[min(at, size - 1)]
-        votes = cuda.ballot_sync(FULL_MASK, at < size and is_foreground(x, background, mode))
-        shift = U(WARP * (half & 1))
-        if half >> 1 == lane:
-            found |= U(np.uint32(votes)) << shift
-        if by_value:
-            votes = cuda.ballot_sync(FULL_MASK, x != values[max(min(at, size) - 1, 0)])
-            if half >> 1 == lane:
-                changes |= U(np.uint32(votes)) << shift
-    if 64 * word >= size:
+    """Describe a `word` on CUDA; return the heads of its runs, which end with the word."""
+    first, size = 64 * word, I64(values.size)
+    if first >= size:
         return ZERO
+    found = changes = ZERO
+    previous = values[U(max(first - 1, 0))]
+    if first + 64 <= size and positions((values,))[0] * values.itemsize % WIDEST == 0:
+        for k in range(4):
+            (xs,) = _sixteen((values,), first + 16 * k, 0)
+            here, differs = _describe(xs, previous, background, mode, by_value)
+            found, changes, previous = (
+                found | here << U(16 * k),
+                changes | differs << U(16 * k),
+                xs[15],
+            )
+    else:
+        for k in range(min(64, size - first)):
+            x = values[U(first + k)]
+            here, differs = _describe((x,), previous, background, mode, by_value)
+            found, changes, previous = found | here << U(k), changes | differs << U(k), x
     before = ZERO
     if joins_rows:
         carry = word > 0 and is_foreground(values[64 * word - 1], background, mode)

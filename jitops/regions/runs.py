@@ -13,7 +13,7 @@ from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops._core.scalar import lowest_bit, popcount
 from jitops._core.warp import thread_index
-from jitops.regions.pack import block_shift, in_strips, pack_in_warp, pack_strips
+from jitops.regions.pack import block_shift, in_strips, pack_strips, pack_word
 from jitops.regions.slots import places_in, slots_of
 from jitops.regions.words import (
     FOREGROUND,
@@ -77,7 +77,7 @@ def _count_runs(
     planes: Any, counts: Any, values: Any, background: Any, mode: int, row: int, comb: int
 ) -> None:
     word = thread_index()
-    heads = pack_in_warp(word, planes, values, background, mode, True, row, comb, True)
+    heads = pack_word(word, planes, values, background, mode, True, row, comb, True)
     if word < counts.size:
         counts[word] = popcount(heads)
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.compile import Kernel, kernel, rule
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import CudaKernel, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import filled
@@ -164,7 +164,7 @@ def _sweep_cuda(
     n, rows = len(starts), len(runs.ids)
     copies = _copies(_CUDA_COPIES, n, rows)
     tables = _blank(starts, copies * rows, sums, lows)
-    _cuda_loop(make).launch(blocks_for(n), BLOCK, copies, rows, *runs[:3], *tables, *inputs)
+    _cuda_loop(make).cover(n, copies, rows, *runs[:3], *tables, *inputs)
     return _merged(tables, copies, sums, lows)
 
 

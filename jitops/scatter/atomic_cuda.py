@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from jitops._core.compile import rule
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.kinds import Array, array_module
 from jitops._core.scalar import lowest_bit
 from jitops._core.warp import thread_count, thread_index
-from jitops.scatter.combine import ADD, Combine
+from jitops.scatter.combine import ADD, MIN, Combine
 from jitops.scatter.slots import Items, Slots, locate
 
 i64 = np.int64
@@ -36,7 +36,10 @@ def _word(kind: Any) -> Any:
 
 @functools.cache
 def _committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
-    """The rule that applies a value to ``out[at]`` atomically. Except in sums, `out` is words."""
+    """The rule that applies a value to ``out[at]`` atomically.
+
+    For the extrema of floats, `out` is words.
+    """
     apply, word = combine.apply, _word(kind)
 
     @rule
@@ -56,7 +59,19 @@ def _committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
                 break
             seen = found
 
-    return add if combine.among is ADD else improve
+    @rule
+    def lower(out: Any, at: Any, value: Any) -> None:
+        if value < out[at]:
+            cuda.atomic.min(out, at, value)
+
+    @rule
+    def raise_(out: Any, at: Any, value: Any) -> None:
+        if value > out[at]:
+            cuda.atomic.max(out, at, value)
+
+    if combine.among is ADD:
+        return add
+    return improve if issubclass(kind, np.floating) else lower if combine is MIN else raise_
 
 
 @functools.cache
@@ -159,8 +174,8 @@ def fold_atomically(out: Array, items: Items, slots: Slots, combine: Combine) ->
         kernel = _value_folder(combine, kind)
     else:
         kernel, total = _row_folder(combine, kind), slots.outer * -(-m // ROWS) * inner
-    out = out if combine.among is ADD else out.view(_word(kind))
-    kernel.launch(blocks_for(total), BLOCK, total, out, slots.ids, slots.n, inner, *items)
+    out = out if combine.among is ADD or out.dtype.kind != "f" else out.view(_word(kind))
+    kernel.cover(total, total, out, slots.ids, slots.n, inner, *items)
 
 
 @cuda_kernel
@@ -191,6 +206,6 @@ def assign(out: Array, items: Items, slots: Slots) -> None:
     """Copy the last item of each slot into a flat table."""
     ids, last = slots.ids, array_module(out).empty(slots.n, np.int64)
     for started in (False, True):
-        _find_last.launch(blocks_for(ids.size), BLOCK, last, ids, started)
+        _find_last.cover(ids.size, last, ids, started)
     total = slots.outer * ids.size * slots.inner
-    _copy_last.launch(blocks_for(total), BLOCK, total, out, ids, last, slots.inner, *items)
+    _copy_last.cover(total, total, out, ids, last, slots.inner, *items)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
-from jitops._core.layout import empty, filled
+from jitops._core.layout import empty, filled, may_overlap
 from jitops.scatter import fold_cpu, fold_cuda
 from jitops.scatter.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
 from jitops.scatter.slots import Slots
@@ -100,9 +100,9 @@ def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) ->
     slots.check()
     if not (table.size and slots.ids.size):
         return
-    if np.may_share_memory(table, items):
+    if may_overlap(table, items):
         items = items.copy()
-    if np.may_share_memory(table, slots.ids):
+    if may_overlap(table, slots.ids):
         slots = slots.redirected(slots.ids.copy())
     if (
         table.flags.c_contiguous

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda_kernel
+from jitops._core.cuda import CudaKernel, cuda_kernel
 from jitops._core.kinds import Array, array_module
 from jitops._core.warp import thread_count, thread_index
 from jitops.scatter.atomic_cuda import assign, fold_atomically
@@ -79,9 +79,7 @@ def _fold_in_order(out: Array, items: Items, slots: Slots, combine: Combine) -> 
         total = outer * chunks * inner
         next_keys, next_data = xp.empty(2 * chunks, keys.dtype), xp.empty(2 * total, wide)
         sizes = (outer, slots.n, inner, plane, row, CHUNK, permuted)
-        _run_folder(combine, wide).launch(
-            blocks_for(total), BLOCK, out, keys, order, data, next_keys, next_data, sizes
-        )
+        _run_folder(combine, wide).cover(total, out, keys, order, data, next_keys, next_data, sizes)
         keys, data, plane, row = next_keys, next_data, 2 * chunks * inner, inner
 
 

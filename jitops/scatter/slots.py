@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.broadcast import Shape
+from jitops._core.broadcast import Shape, split
 from jitops._core.checks import as_axis, common_shape, one_of, require_integers
 from jitops._core.compile import kernel, rule
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.layout import dense, filled
-from jitops._core.loops import map_rule
+from jitops._core.loops import map_rule, sum_rule
 from jitops._core.threads import run_ranges
+from jitops._core.transfer import is_set
 
 MODES = ("raise", "drop", "clip", "wrap")
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
@@ -111,9 +112,9 @@ class Slots:
 @rule
 def locate(position: Any, rows: Any, inner: Any) -> Any:
     """The coordinates of a flat `position` in an array of shape ``(outer, rows, inner)``."""
-    row = np.int64(np.uint64(position) // np.uint64(inner))
-    plane = np.int64(np.uint64(row) // np.uint64(rows))
-    return plane, row - plane * rows, position - row * inner
+    row, column = split(position, inner)
+    plane, row = split(row, rows)
+    return plane, row, column
 
 
 @kernel
@@ -133,6 +134,22 @@ def largest(x: Array) -> int:
 largest.defcuda(lambda x: int(x.max()))
 
 
+@rule
+def _is_outside(index: Any, n: int) -> Any:
+    return np.int64((index < 0) | (index >= n))
+
+
+@Variants
+def _any_outside(ids: Array, n: int) -> bool:
+    # Read as unsigned, a negative id is larger than any other.
+    return largest(ids.view(_UNSIGNED[ids.dtype])) >= min(n, 1 << 8 * ids.itemsize - 1)
+
+
+_any_outside.defcuda(
+    lambda ids, n: is_set(sum_rule(_is_outside, ids.shape, np.int64, ids, n, result=np.int64))
+)
+
+
 def _out_of_range(name: str, n: int, value: int) -> IndexError:
     return IndexError(f"{name} must be in [0, {n}), got {value}")
 
@@ -140,8 +157,7 @@ def _out_of_range(name: str, n: int, value: int) -> IndexError:
 def require_in_range(name: str, index: Array, n: int) -> None:
     """Refuse an array of integers with one outside ``[0, n)``, naming the first."""
     ids = as_ids(index)
-    # Read as unsigned, a negative id is larger than any other.
-    if ids.size and largest(ids.view(_UNSIGNED[ids.dtype])) >= min(n, 1 << 8 * ids.itemsize - 1):
+    if ids.size and _any_outside(ids, n):
         first = int(((ids < 0) | (ids >= np.int64(n))).argmax())
         position = tuple(map(int, np.unravel_index(first, index.shape)))
         where = f"[{', '.join(map(str, position))}]" if position else ""

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitops._core import streaming
 from jitops._core.compile import Kernel, kernel, rule
-from jitops._core.cuda import BLOCK, CudaKernel, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import CudaKernel, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense, empty
@@ -140,8 +140,8 @@ def _take_cuda(
 ) -> None:
     slots.check()
     total = slots.outer * -(-slots.ids.size // ROWS) * slots.inner
-    _cuda_taker(finish, keep_own, out.dtype.type).launch(
-        blocks_for(total), BLOCK, total, out, own, table, slots.ids, slots.n, slots.inner, fill
+    _cuda_taker(finish, keep_own, out.dtype.type).cover(
+        total, total, out, own, table, slots.ids, slots.n, slots.inner, fill
     )
 
 

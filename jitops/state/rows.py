@@ -10,6 +10,7 @@ import numpy as np
 from jitops._core.boundary import Boundary
 from jitops._core.dispatch import eagerly
 from jitops._core.kinds import Array, kind_of
+from jitops._core.layout import may_overlap
 from jitops._core.tree import map_leaves, named_leaves
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
@@ -59,7 +60,7 @@ def _assign(tree: Any, values: Any, rows: Any) -> None:
                 label, take(boundary, label, value, VALUES), target, shape, target.dtype
             )
             # An earlier write must not change what a later one reads, as when two leaves swap.
-            if any(np.may_share_memory(value, other) for other in targets):
+            if any(may_overlap(value, other) for other in targets):
                 value = value.copy()
             writes.append((target, index, value))
         for target, index, value in writes:

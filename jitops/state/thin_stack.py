@@ -11,13 +11,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import numpy as np
-
 from jitops._core import versions
 from jitops._core.boundary import Boundary, Role
 from jitops._core.checks import require_broadcast
 from jitops._core.dispatch import eagerly
 from jitops._core.kinds import Array, Traced, array_module, detach
+from jitops._core.layout import may_overlap
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.autodiff.tape import Leaf, overwrites
@@ -127,7 +126,7 @@ def _set(stack: Array, index: Array, values: Array) -> Array:
         values = take(boundary, "values", values, _VALUES)
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
         memory, new = detach(raw), detach(values)
-        memory[step.slots] = new.copy() if np.may_share_memory(memory, new) else new
+        memory[step.slots] = new.copy() if may_overlap(memory, new) else new
         overwrites.note(memory, recorded=raw is not memory and recording.get())
         versions.mark_predecessors_written(stack)
         result = _written(raw, values, step=step)

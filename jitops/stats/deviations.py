@@ -13,9 +13,10 @@ import math
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from jitops._core.broadcast import Shape
-from jitops._core.compile import FUSE, rule
+from jitops._core.compile import FUSE, rule, variant
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.layout import dense
@@ -23,7 +24,7 @@ from jitops.stats.arrange import SHORT, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
 
-f64 = np.float64
+f32, f64 = np.float32, np.float64
 ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data
 _ROUNDING = 2.0**-50
 _NANS = (math.nan, math.nan)
@@ -53,9 +54,56 @@ def _variance(scatter: Any, count: Any, correction: Any) -> Any:
 
 
 @rule(fastmath=FUSE)
-def deviation(x: Any, pivot: Any, correction: Any) -> Any:
+def _deviation(x: Any, pivot: Any, correction: Any) -> Any:
     d = f64(x) - usable(pivot)
     return d, d * d
+
+
+@rule
+def _is_single(x: Any) -> bool:
+    return isinstance(x, f32)
+
+
+@variant(_is_single, "cuda")
+def _is_single_compiled(x: Any) -> Any:
+    answer = x == types.float32
+    return lambda x: answer
+
+
+@rule
+def shifted_batch(xs: Any, shift: Any) -> Any:
+    """The float64 sums of ``x - shift`` and its square over a tuple, mostly in float32 arithmetic.
+
+    Most GPUs run float64 at 1/64 of the rate. Around the batch's own mean nothing cancels, so
+    float32 will do for that part unless the squares leave its range.
+    """
+    n, linear, squares = len(xs), f64(0), f64(0)
+    if n > 1 and _is_single(xs[0]):
+        centre = near = scatter = f32(0)
+        for k in range(n):
+            centre += f32(xs[k])
+        centre *= f32(1 / n)
+        for k in range(n):
+            d = f32(xs[k]) - centre
+            near, scatter = near + d, scatter + d * d
+        if f32(1e-30) < scatter < f32(1e37):
+            gap = f64(centre) - shift
+            linear = f64(near) + n * gap
+            return linear, f64(scatter) + gap * (f64(near) + linear)
+    for k in range(n):
+        wide = f64(xs[k]) - shift
+        linear, squares = linear + wide, squares + wide * wide
+    return linear, squares
+
+
+@rule
+def _deviation_batch(xs: Any, pivot: Any, correction: Any) -> Any:
+    return shifted_batch(xs, usable(pivot))
+
+
+def deviation_fold(finish: Any, empty: tuple[float, ...], pinned: int | None = None) -> Fold:
+    """A fold of ``(x, pivot, a number)`` whose totals are the deviations and their squares."""
+    return Fold(_deviation, 2, empty, finish, pinned=pinned, of_batch=_deviation_batch)
 
 
 @rule(fastmath=FUSE)
@@ -99,14 +147,27 @@ def _shifted(x: Any, shift: Any) -> Any:
     return d, d * d
 
 
-_AROUND_FIRST = Fold(deviation, 2, _NANS, _finish, pinned=1)
+@rule
+def _pooled_part(mean: Any, pivot: Any, var: Any, factor: Any) -> Any:
+    d = mean - usable(pivot)
+    return d, d * d, var
+
+
+@rule
+def _pooled_finish(sums: Any, count: int, first: Any, pivot: Any, var: Any, factor: Any) -> Any:
+    mean, scatter = mean_and_scatter(usable(pivot), sums[0], sums[1], f64(count))
+    return mean, (scatter + sums[2]) / count * factor
+
+
+_AROUND_FIRST = deviation_fold(_finish, _NANS, pinned=1)
 _AROUND_FIRST_INTEGER = Fold(_integer_deviation, 2, _NANS, _finish, pinned=1)
-_AROUND = Fold(deviation, 2, _NANS, _finish)
+_AROUND = deviation_fold(_finish, _NANS)
 _WEIGHTED_MEAN = Fold(
     _weighted_value, 2, (math.nan,), rule(lambda sums, count, x, w, skip: (sums[0] / sums[1],))
 )
 _WEIGHTED = Fold(_weighted_deviation, 3, (*_NANS, 0.0), _weighted_finish)
-SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0))
+SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0), of_batch=shifted_batch)
+_POOLED = Fold(_pooled_part, 3, _NANS, _pooled_finish, pinned=1)
 
 
 @Variants
@@ -152,28 +213,29 @@ def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple
 
 def _moments_by_tail(
     x: Array, axes: Shape, tail: Shape, factor: float, dtype: Any
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """The variance is the mean of the parts' variances plus the variance of their means."""
     outer = axes[: -len(tail)]
+    means, within = plain_moments(x, outer, 0.0, f64)
     if x.dtype == np.float32:
-        means, within = plain_moments(x, outer, 0.0, f64)
-        mean, between = plain_moments(means, tail, 0.0, f64)
-        var = within.mean(tail, keepdims=True) + between
-    else:  # float64 means would round away a part of their differences
-        pivot = plain_moments(plain_moments(x, outer, 0.0, f64)[0], tail, 0.0, f64)[0]
-        sums = fold_over(SHIFTED_SUMS, outer, f64, x, spread(pivot, x.shape, tail))
-        length = reduction(x.shape, axes).length
-        drift, square = (each.sum(tail, keepdims=True) / length for each in sums)
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean, var = pivot, np.maximum(square - drift * drift, 0)
-    with np.errstate(over="ignore"):
-        return mean.astype(dtype), (var * factor).astype(dtype)
+        return fold_over(_POOLED, tail, dtype, means, means, within, factor)
+    # float64 means would round away a part of their differences.
+    pivot = plain_moments(means, tail, 0.0, f64)[0]
+    sums = fold_over(SHIFTED_SUMS, outer, f64, x, spread(pivot, x.shape, tail))
+    length = reduction(x.shape, axes).length
+    drift, square = (each.sum(tail, keepdims=True) / length for each in sums)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return pivot.astype(dtype), (np.maximum(square - drift * drift, 0) * factor).astype(dtype)
 
 
+@Variants
 def spread(statistic: Array, shape: Shape, tail: Shape) -> Array:
-    """A copy of `statistic` that is repeated along the `tail` axes of `shape`."""
+    """A copy of `statistic` repeated along the `tail` axes of `shape`, for the CPU's vectors."""
     full = tuple(shape[axis] if axis in tail else n for axis, n in enumerate(statistic.shape))
     return np.broadcast_to(statistic, full).copy()
+
+
+spread.defcuda(lambda statistic, shape, tail: statistic)
 
 
 def weighted_moments(

@@ -18,12 +18,12 @@ from jitops._core.kinds import Array, array_module, is_recorded
 from jitops._core.layout import as_float, dense
 from jitops._core.loops import map_rule
 from jitops._core.scalar import log
+from jitops._core.teams import rows_suffice
 from jitops.autodiff.primitive import primitive
 from jitops.stats import softmax_rows as rows
 from jitops.stats.arrange import in_memory_order, reduction
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over
-from jitops.stats.teams import rows_suffice
 from jitops.stats.variance import Axes
 from jitops.stats.vectors import decay
 
@@ -53,12 +53,17 @@ _LOG_SOFTMAX_TOTAL = Fold(rows.log_softmax_term, 1, (0.0,))
 
 
 def by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Array:
-    """The result of a row's algorithm, or None if the groups of dense `x` are not suitable rows."""
+    """The result of a row's algorithm, or None if the groups of dense `x` are not suitable rows.
+
+    `extra` is an array, None for an empty one, or a tuple that the kernel takes as it is.
+    """
     _, _, n, trailing = reduction(x.shape, axes)
     if not (x.size and trailing and rows_suffice(x, x.size // n)):
         return None
     out, flat = array_module(x).empty(shape, x.dtype), x.ravel()
-    rows.each_row(flat, flat[:0] if extra is None else dense(extra).ravel(), out.ravel(), n, body)
+    if type(extra) is not tuple:
+        extra = flat[:0] if extra is None else dense(extra).ravel()
+    rows.each_row(flat, extra, out.ravel(), n, body)
     return out
 
 

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.broadcast import offset
-from jitops._core.compile import kernel
+from jitops._core.broadcast import offset, split
+from jitops._core.compile import kernel, rule
 from jitops._core.cuda import cuda_kernel
+from jitops._core.quads import fetcher, unrolled
+from jitops._core.scalar import larger, plus
 from jitops._core.streaming import STACK_ITEMS, stack_like
-from jitops.stats.teams import BATCH, STRETCH, join_team, team_reducer
-from jitops.stats.vectors import larger, plus
+from jitops._core.teams import BATCH, STRETCH, join_team, row_walk, team_reducer
 
 TILE = STACK_ITEMS // 4  # columns in one task; their totals stay in the first-level cache
 
@@ -38,6 +39,8 @@ class Fold:
     finish: Callable[..., Any] | None = None
     largest: bool = False  # the totals are maxima, not sums
     pinned: int | None = None  # an operand that stays at each group's first element
+    # For CUDA: the sums of the terms, given a tuple of values in place of the first operand.
+    of_batch: Callable[..., Any] | None = None
 
 
 class Moves(NamedTuple):
@@ -127,37 +130,40 @@ def loop(lo, hi, {signature}):
 
 # A team for each task. Groups that lie side by side get teams of one, which read side by side.
 TEAMS = """
+@rule
+def add(runs, j, values):
+    terms = term({batched})
+    total$w = combine(runs[$w], terms[$w])
+    return {totals}
+
+add_all = unrolled(add)
+
+@rule
+def step(totals, values):
+    runs = {batch}
+    total$w = combine(totals[$w], float64(runs[$w]))
+    return {totals}
+
+walk = row_walk(step, BATCH)
+
 def loop(tasks, lanes, {signature}):
     groups, count, parts, span = split
     task, (lane, _) = join_team(tasks, lanes)
-    part = int64(uint64(task) // uint64(groups)) if task >= groups else 0
-    group = task - part * groups
+    part, group = divide(task, groups)
     base$k = offset(group, kept, kept_steps, $k)
     step$k = reduced_steps[($k + 1) * len(reduced) - 1]
     total$w = float64(START)
     done, stop = part * span, 0 if merging else min(part * span + span, count)
-    within = int64(uint64(done) % uint64(reduced[-1])) if part else 0
+    within = divide(done, reduced[-1])[1]
     while done < stop:
         n = min(reduced[-1] - within, stop - done)
         at$k = base$k + offset(done, reduced, reduced_steps, $k)
-        start = lane
-        while start + (BATCH - 1) * lanes < n:
-            run$w = START
-            for later in range(BATCH):
-                i = start + later * lanes
-                terms = term({down})
-                run$w = combine(run$w, terms[$w])
-            total$w = combine(total$w, float64(run$w))
-            start += BATCH * lanes
-        while start < n:
-            i = start
-            terms = term({down})
-            total$w = combine(total$w, float64(terms[$w]))
-            start += lanes
+{stretch}
         done, within = done + n, 0
-    if merging:
-        for other in range(lane, parts, lanes):
-            total$w = combine(total$w, partial[uint64(($w * groups + group) * parts + other)])
+    other = lane if merging else parts
+    while other < parts:
+        total$w = combine(total$w, partial[uint64(($w * groups + group) * parts + other)])
+        other += lanes
     total$w = across_team(total$w, lanes)
     if lane == 0:
         if parts > 1 and not merging:
@@ -166,6 +172,39 @@ def loop(tasks, lanes, {signature}):
             results = {finish}
             out$r[uint64(group)] = results[$r]
 """
+_NEIGHBOURS = """
+        {totals} = walk((lane, lanes), n, ({rows},), {totals})
+"""
+_APART = """
+        i = lane
+        while i + (BATCH - 1) * lanes < n:
+            {totals} = step({totals}, ({many},))
+            i += BATCH * lanes
+        while i < n:
+            {totals} = step({totals}, ({one},))
+            i += lanes
+"""
+
+
+def _team_parts(fold: Fold, pattern: tuple[Moves | None, ...], totals: str) -> dict[str, str]:
+    """In this pattern, the first operand's `kept` says that a group's elements are not adjacent."""
+
+    def operands(moving: str, held: str = "x{k}[uint64(at{k})]", number: str = "x{k}") -> str:
+        forms = [(moving if how.reduced else held) if how else number for how in pattern]
+        return ", ".join(form.format(k=k) for k, form in enumerate(forms))
+
+    return {
+        "batched": operands("values[{k}][j]", "values[{k}]", "values[{k}]"),
+        "batch": "of_batch(*values)"
+        if fold.of_batch
+        else f"add_all(({'START, ' * fold.width}), values)",
+        "stretch": (_APART if pattern[0] and pattern[0].kept else _NEIGHBOURS).format(
+            totals=totals,
+            rows=operands("x{k}[at{k}:]"),
+            many=operands("spaced((x{k},), at{k} + i * step{k}, lanes * step{k})[0]"),
+            one=operands("(x{k}[uint64(at{k} + i * step{k})],)"),
+        ),
+    }
 
 
 def _repeat_lines(source: str, **values: Any) -> str:
@@ -189,10 +228,12 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         )
 
     def finish(operands: str) -> str:
-        totals = "".join(f"total{w}, " for w in range(fold.width))
-        return f"finish(({totals}), count, {operands})" if fold.finish else f"({totals})"
+        return f"finish({totals}, count, {operands})" if fold.finish else totals
 
+    totals = "({})".format("".join(f"total{w}, " for w in range(fold.width)))
     results = range(len(fold.empty))
+    streams = sum(bool(how and how.reduced) for how in pattern)
+    batch = BATCH if streams == 1 else BATCH // 2
     source = template.format(
         signature=_SIGNATURE.format(
             outs=", ".join(f"out{r}" for r in results),
@@ -200,9 +241,10 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         ),
         along_row=reads("at", reduced=" + j"),
         across=reads("at", " + j", " + i * step{k}"),
-        down=reads("at", reduced=" + i * step{k}"),
+        totals=totals,
         finish=finish(reads("base")),
         finish_column=finish(reads("base", " + j")),
+        **_team_parts(fold, pattern, totals),
     )
     combine = larger if fold.largest else plus
     namespace = {
@@ -213,7 +255,13 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         "across_team": team_reducer(combine),
         "START": np.float32(-np.inf if fold.largest else 0),  # float64 terms widen it
         "WIDTH": fold.width,
-        "BATCH": BATCH,
+        "BATCH": batch,
+        "of_batch": fold.of_batch,
+        "spaced": fetcher(1, batch),
+        "row_walk": row_walk,
+        "rule": rule,
+        "unrolled": unrolled,
+        "divide": split,
         "STRETCH": STRETCH,
         "TILE": TILE,
         "offset": offset,
@@ -223,4 +271,6 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
     }
     arrays = [k for k, how in enumerate(pattern) if how]
     exec(_repeat_lines(source, k=arrays, w=range(fold.width), r=results), namespace)
-    return (cuda_kernel if template is TEAMS else kernel)(namespace["loop"])
+    return (cuda_kernel(min_blocks=3 if streams <= 2 else 2) if template is TEAMS else kernel)(
+        namespace["loop"]
+    )

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.broadcast import Shape, element_steps, flatten, merge_axes
-from jitops._core.cuda import BLOCK, WARP, blocks_for
+from jitops._core.cuda import BLOCK, WARP, busy_threads
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
+from jitops._core.teams import BATCH, ITEMS, lanes_for, launch_teams
 from jitops._core.threads import run_ranges
 from jitops.stats.arrange import reduction
 from jitops.stats.fold_loops import COLUMNS, ROWS, TEAMS, TILE, Fold, Moves, loop_for
-from jitops.stats.teams import ITEMS, lanes_for, launch_teams
 
 PART = 1 << 16  # the fewest elements worth a CPU task of their own
 PART_ROWS = 512  # and the fewest of each group, which keeps the partial totals small
+ONE_PART = 128  # elements that a GPU thread adds in less time than a second launch takes
 _ENOUGH_TASKS = 256
 _NO_PARTIALS = np.empty(0)
 
@@ -69,9 +70,9 @@ def _plan(fold: Fold, axes: Shape, shapes: tuple[Shape | None, ...]) -> _Plan:
     )
 
 
-def _split(plan: _Plan, parts: int) -> tuple[int, int, int, int]:
-    """The loops' `split` for at most this many parts of each group, none of them empty."""
-    span = -(-plan.length // max(parts, 1))
+def _split(plan: _Plan, parts: int, unit: int = 1) -> tuple[int, int, int, int]:
+    """The loops' `split` for at most so many parts of each group, none empty, of whole `unit`s."""
+    span = -(-plan.length // (max(parts, 1) * unit)) * unit
     return plan.groups, plan.length, -(-plan.length // span), span
 
 
@@ -93,11 +94,14 @@ def _run(x: Array, plan: _Plan, arrays: list[Array]) -> None:
 
 @_run.defcuda
 def _run_cuda(x: Array, plan: _Plan, arrays: list[Array]) -> None:
-    pattern = tuple(how and Moves(False, how.reduced) for how in plan.pattern)
-    loop = loop_for(TEAMS, plan.fold, pattern)
-    lanes = 1 if 2 * plan.beside >= WARP else lanes_for(plan.tables[2][-1])
-    resident = blocks_for(x.size) * BLOCK
-    split = _split(plan, min(resident // (plan.groups * lanes), plan.length // (lanes * ITEMS)))
+    pattern = tuple(how and Moves(False, how.reduced) for how in plan.pattern[1:])
+    loop = loop_for(TEAMS, plan.fold, (Moves(plan.beside > 1, True), *pattern))
+    lanes = 1 if 2 * plan.beside >= WARP else min(BLOCK, lanes_for(plan.tables[2][-1]))
+    if plan.length <= lanes * ONE_PART:
+        wanted = 1
+    else:
+        wanted = min(busy_threads() // (plan.groups * lanes), plan.length // (lanes * ITEMS))
+    split = _split(plan, wanted, lanes * BATCH)
     parts = split[2]
     partial = array_module(x).empty(parts * plan.fold.width * plan.groups if parts > 1 else 1)
     args = (split, *plan.tables, partial, *arrays)

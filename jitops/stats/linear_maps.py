@@ -1,4 +1,4 @@
-"""``(x - centre) * scale + offset + g * gain`` over large images, with coefficients by channel.
+"""``(x - centre) * scale + offset + g * gain`` over large images on the CPU, by channel.
 
 The image is cut into long pieces, and coefficients are looked up once for each. With channels last
 they are first repeated to span a piece, so three channels are as fast as a thousand.
@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.broadcast import Shape
-from jitops._core.compile import FUSE, kernel, rule
-from jitops._core.cuda import cuda_kernel
+from jitops._core.compile import FUSE, Kernel, kernel, rule
 from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array, array_module
+from jitops._core.kinds import Array
 from jitops._core.layout import dense
 from jitops._core.streaming import drain, lookahead
+from jitops._core.teams import row_map
 from jitops._core.threads import run_ranges
 from jitops.stats.arrange import SHORT
-from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map
 
 SMALL = 1 << 18  # up to this many elements, the table costs more than it saves
 WIDTH = 512  # of a piece whose coefficients vary
@@ -63,7 +62,7 @@ def _element(values: Any, j: Any) -> Any:
 
 
 @functools.cache
-def _kernels(inputs: int, varying: bool) -> tuple[Any, Any]:
+def _kernel(inputs: int, varying: bool) -> Kernel:
     # A held coefficient is read before the loop, whose stores might otherwise change it.
     take, read = (_whole, _element) if varying else (_element, _whole)
 
@@ -88,24 +87,10 @@ def _kernels(inputs: int, varying: bool) -> tuple[Any, Any]:
             map_piece(task, (0, ahead), *args)
         drain()
 
-    @cuda_kernel
-    def map_teams(tasks: int, lanes: int, cut: Any, table: Any, x: Any, g: Any, out: Any) -> None:
-        task, team = join_team(tasks, lanes)
-        map_piece(task, team, cut, table, x, g, out)
-
-    return map_pieces, map_teams
+    return map_pieces
 
 
 @Variants
-def _run(out: Array, kernels: Any, tasks: int, *args: Any) -> None:
-    run_ranges(kernels[0], tasks, out.size, lookahead(out.nbytes, WIDTH), *args, out)
-
-
-@_run.defcuda
-def _run_cuda(out: Array, kernels: Any, tasks: int, cut: Shape, *args: Any) -> None:
-    launch_teams(kernels[1], tasks, lanes_for(4 * cut[1]), cut, *args, out)
-
-
 def suits_linear_map(x: Array, *coefficients: Array) -> bool:
     """Whether `linear_map` takes coefficients that broadcast like these."""
     if x.size <= SMALL or not x.flags.c_contiguous:
@@ -113,27 +98,32 @@ def suits_linear_map(x: Array, *coefficients: Array) -> bool:
     return _layout(x.shape, _common_shape(*[c.shape for c in coefficients])) is not None
 
 
+suits_linear_map.defcuda(lambda *_: False)  # `map_rule` is as fast there, and needs no table
+
+
 def linear_map(x: Array, g: Array, *coefficients: Array) -> Array:
     """The map, given (centre, scale, offset), and a gain after them unless `g` is None."""
-    xp, shape = array_module(x), _common_shape(*[c.shape for c in coefficients])
+    shape = _common_shape(*[c.shape for c in coefficients])
     layout = _layout(x.shape, shape)
     assert layout is not None
     entries, length, channels = layout
     repeats = max(1, min(WIDTH, length // SHORT) // channels) if channels > 1 else 1
-    table = xp.empty((entries, len(coefficients), repeats, channels), coefficients[0].dtype)
+    table = np.empty((entries, len(coefficients), repeats, channels), coefficients[0].dtype)
     for k, each in enumerate(coefficients):
         each = each if each.shape == shape else np.broadcast_to(each, shape)
         table[:, k] = each.reshape(entries, 1, channels)
     width = repeats * channels if channels > 1 else min(length, HELD_WIDTH)
     pieces = -(-length // width)
-    out, flat = xp.empty(x.shape, x.dtype), dense(x).ravel()
-    _run(
-        out.ravel(),
-        _kernels(1 if g is None else 2, channels > 1),
+    out, flat = np.empty(x.shape, x.dtype), dense(x).ravel()
+    run_ranges(
+        _kernel(1 if g is None else 2, channels > 1),
         x.size // length * pieces,
+        out.size,
+        lookahead(out.nbytes, WIDTH),
         (length, width, pieces),
         table.reshape(entries, len(coefficients), -1),
         flat,
         flat if g is None else dense(g).ravel(),
+        out.ravel(),
     )
     return out

@@ -17,17 +17,19 @@ from jitops._core.broadcast import Shape
 from jitops._core.compile import rule
 from jitops._core.cuda import WARP
 from jitops._core.dispatch import Variants
+from jitops._core.each import Each
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import dense
 from jitops._core.loops import map_rule
 from jitops._core.streaming import lookahead
+from jitops._core.teams import lanes_for, launch_teams, power_of_two, rows_suffice
 from jitops._core.threads import run_ranges
 from jitops.stats import norm_rows
 from jitops.stats.arrange import SHORT, reduction
 from jitops.stats.deviations import (
     ONE_PASS,
     SHIFTED_SUMS,
-    deviation,
+    deviation_fold,
     mean_and_scatter,
     plain_moments,
     short_tail,
@@ -37,12 +39,13 @@ from jitops.stats.deviations import (
 from jitops.stats.fold_loops import Fold
 from jitops.stats.folds import fold_over, fold_stacked
 from jitops.stats.linear_maps import linear_map, suits_linear_map
-from jitops.stats.teams import lanes_for, launch_teams, power_of_two, rows_suffice
 
 f64 = np.float64
 TINY = 1 << 10  # up to this many elements, one call matters more than the order of their reads
 CHUNK = 128  # rows whose parameter gradients are added in the dtype of x
 _GRADIENT_SUMS = Fold(norm_rows.gradient_terms, 2, (0.0, 0.0))
+_TWO_SUMS = Fold(rule(lambda a, b: (a, b)), 2, (0.0, 0.0))
+_SCALED_SUMS = Fold(rule(lambda a, b, w, p, q: (a * w * p, b * w * q)), 2, (0.0, 0.0))
 
 
 class Style(NamedTuple):
@@ -118,10 +121,12 @@ def _forward_teams(x: Array, call: _Rows, *arrays: Array) -> None:
     _launch(norm_rows.FORWARD[call.is_dense][1], call, x, *arrays)
 
 
-@rule
-def _statistic(which: int, like: Any, mean: Any, var: Any, eps: Any) -> Any:
-    high, low = norm_rows.split_mean(like, mean, f64(0), mean)
-    return f64(high if which == 0 else low) if which < 2 else norm_rows.inverse_deviation(var, eps)
+@Each
+def _set_statistics(i: Any, stats: Any, mean: Any, var: Any, divisor: float, eps: float) -> None:
+    """`stats` has three rows. `mean` is empty if it is 0."""
+    centre = mean[i] if len(mean) else f64(0)
+    stats[0, i], stats[1, i] = norm_rows.split_mean(stats.dtype.type(0), centre, f64(0), centre)
+    stats[2, i] = norm_rows.inverse_deviation(var[i] / divisor, eps)
 
 
 @rule
@@ -131,20 +136,20 @@ def _statistics_of_sums(sums: Any, count: int, x: Any, first: Any, eps: Any) -> 
     return f64(high), f64(low), norm_rows.inverse_deviation(scatter / count, eps)
 
 
-_STATISTICS = Fold(deviation, 2, (0.0, 0.0, 0.0), _statistics_of_sums, pinned=1)
+_STATISTICS = deviation_fold(_statistics_of_sums, (0.0, 0.0, 0.0), pinned=1)
 
 
 def _statistics(x: Array, axes: Shape, style: Style) -> Array:
     if style.centred and style.divisor <= ONE_PASS[x.itemsize] and not short_tail(x.shape, axes):
         return fold_stacked(_STATISTICS, axes, x, x, style.eps)
     if style.centred:
-        mean, var = plain_moments(x, axes, 0.0, f64)
+        (mean, var), divisor = plain_moments(x, axes, 0.0, f64), 1.0
     else:
-        var = fold_over(SHIFTED_SUMS, axes, f64, x, 0.0)[1] / style.divisor
-        mean = np.zeros_like(var)
-    which = array_module(x).arange(3).reshape(3, *(1,) * x.ndim)
-    shape = (3, *var.shape)
-    return map_rule(_statistic, shape, x.dtype, which, x.dtype.type(0), mean, var, style.eps)
+        var, divisor = fold_over(SHIFTED_SUMS, axes, f64, x, 0.0)[1], style.divisor
+        mean = var.ravel()[:0]
+    stats = array_module(x).empty((3, var.size), x.dtype)
+    _set_statistics.run(var.size, 4, stats, mean.ravel(), var.ravel(), divisor, style.eps)
+    return stats.reshape(3, *var.shape)
 
 
 def _for_map(x: Array, axes: Shape, *statistics: Array) -> Any:
@@ -210,11 +215,14 @@ def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bo
 @_backward_rows.defcuda
 def _backward_teams(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
     g, _, stats, _ = arrays
-    sums = array_module(x).empty(1 if call.is_dense else 2 * call.rows * call.geometry[2], x.dtype)
+    sums = array_module(x).empty(0 if call.is_dense else 2 * call.rows * call.geometry[2], x.dtype)
     _launch(norm_rows.BACKWARD_TEAMS[call.is_dense], call, *(a.ravel() for a in (x, *arrays)), sums)
-    if wanted and call.is_dense:
+    if not wanted:
+        return None, None
+    if call.is_dense:
         return _parameter_sums(x, g, stats, weight.shape)
-    return _add_shares(sums, weight, 1) if wanted else (None, None)
+    found = fold_over(_TWO_SUMS, (0,), x.dtype, *sums.reshape(2, -1, weight.size))
+    return [each.reshape(weight.shape) for each in found]
 
 
 def backward(
@@ -232,19 +240,19 @@ def backward(
     stats = _for_map(x, axes, *stats)
     tail = short_tail(x.shape, axes)
     shared = tuple(axis for axis in axes if weight.shape[axis] == 1 and axis not in tail)
-    with np.errstate(invalid="ignore", over="ignore"):
-        if reduction(x.shape, shared).length >= SHORT:  # then one pass serves every sum
-            sums = fold_over(_GRADIENT_SUMS, shared, f64, x, g, *stats, x.dtype.type(1))
-            totals = [(each * weight).sum(axes, keepdims=True) for each in sums]
-            others = tuple(axis for axis, n in enumerate(weight.shape) if n == 1)
-            parameters: Any = [each.sum(others, keepdims=True).astype(x.dtype) for each in sums]
-        else:
-            totals = list(fold_over(_GRADIENT_SUMS, axes, f64, x, g, *stats, weight))
-            parameters = _parameter_sums(x, g, stats, weight.shape) if wanted else (None, None)
-        level = (totals[0] * (style.centred / style.divisor)).astype(x.dtype)
-        slope = (totals[1] / style.divisor).astype(x.dtype)
-        high, low, scale = stats
-        if suits_linear_map(x, scale, weight):
+    parameters: Any
+    if reduction(x.shape, shared).length >= SHORT:  # then one pass serves every sum
+        sums, factor = fold_over(_GRADIENT_SUMS, shared, f64, x, g, *stats, x.dtype.type(1)), weight
+        others = tuple(axis for axis, n in enumerate(weight.shape) if n == 1)
+        parameters = fold_over(_TWO_SUMS, others, x.dtype, *sums) if wanted else (None, None)
+    else:
+        sums, factor = fold_over(_GRADIENT_SUMS, axes, f64, x, g, *stats, weight), 1.0
+        parameters = _parameter_sums(x, g, stats, weight.shape) if wanted else (None, None)
+    shares = style.centred / style.divisor, 1 / style.divisor
+    level, slope = fold_over(_SCALED_SUMS, axes, x.dtype, *sums, factor, *shares)
+    high, low, scale = stats
+    if suits_linear_map(x, scale, weight):
+        with np.errstate(invalid="ignore", over="ignore"):
             tilt = slope * scale * scale
             coefficients = high, -tilt, low * tilt - level * scale, weight * scale
             return linear_map(x, g, *coefficients), *parameters

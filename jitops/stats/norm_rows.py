@@ -10,8 +10,8 @@ from jitops._core.compile import FUSE, kernel, rule
 from jitops._core.cuda import cuda_kernel
 from jitops._core.scalar import sqrt
 from jitops._core.streaming import drain
-from jitops.stats.deviations import mean_and_scatter, usable
-from jitops.stats.teams import join_team, row_map, row_sums
+from jitops._core.teams import join_team, row_map, row_sums, team_kernel
+from jitops.stats.deviations import mean_and_scatter, shifted_batch, usable
 
 f64 = np.float64
 
@@ -103,8 +103,8 @@ def _held_gradient(j: Any, x: Any, g: Any, stat: Any, weight: Any, level: Any, s
     return input_gradient(x[j], g[j], stat[0], stat[1], stat[2], weight, level, slope)
 
 
-_deviation_sums = row_sums(_deviation)
-_dense_sums, _held_sums = row_sums(_dense_terms), row_sums(_held_terms)
+_deviation_sums = row_sums(_deviation, of_batch=shifted_batch)
+_dense_sums, _held_sums = row_sums(_dense_terms, streams=3), row_sums(_held_terms, streams=2)
 _sharing_sums = row_sums(_sharing_terms)
 _write_dense, _write_held = row_map(_dense_output), row_map(_held_output)
 _write_dense_gradient, _write_held_gradient = (
@@ -209,7 +209,7 @@ def _forward_kernels(body: Any) -> tuple[Any, Any]:
             body(row, (0, ahead), geometry, style, arrays)
         drain()
 
-    @cuda_kernel
+    @team_kernel
     def normalize_teams(
         rows: int, lanes: int, geometry: Any, style: Any, x: Any, w: Any, b: Any, y: Any, stats: Any
     ) -> None:
@@ -220,7 +220,7 @@ def _forward_kernels(body: Any) -> tuple[Any, Any]:
 
 
 def _backward_teams(body: Any) -> Any:
-    @cuda_kernel
+    @cuda_kernel(min_blocks=3)
     def gradient_teams(
         rows: int,
         lanes: int,

@@ -14,21 +14,23 @@ from typing import Any
 import numpy as np
 
 from jitops._core.broadcast import Shape
+from jitops._core.broadcast import split as divide
 from jitops._core.checks import as_axis, as_bool
 from jitops._core.compile import kernel, rule
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, blocks_for, cuda, cuda_kernel
+from jitops._core.cuda import FULL_MASK, WARP, busy_threads, cuda, cuda_kernel
 from jitops._core.dispatch import Variants, op
 from jitops._core.kinds import Array, array_module
 from jitops._core.layout import as_float, dense
 from jitops._core.scalar import log
+from jitops._core.teams import join_team, launch_teams, power_of_two
 from jitops._core.threads import run_ranges
 from jitops.autodiff.primitive import primitive
 from jitops.stats.arrange import in_memory_order
-from jitops.stats.teams import join_team, lanes_for, launch_teams
 from jitops.stats.vectors import decay
 
 f32, f64 = np.float32, np.float64
-STEPS = 16  # the fewest steps of a team for which a line is cut into parts on CUDA
+RUN = 8  # neighbouring elements that a GPU thread scans by itself, in their own precision
+STEPS = 4  # the fewest steps of a team for which a line is cut into parts on CUDA
 _COST = 16
 
 
@@ -70,7 +72,7 @@ def _weighted_term(at: Any, arrays: Any) -> Any:
 def _rescaled(at: Any, arrays: Any, top: Any, total: Any) -> Any:
     offset = arrays[2][at]
     masked = (top == -np.inf) | (offset == -np.inf)
-    return f64(0) if masked else total * decay(arrays[0].dtype.type(top + offset))
+    return f32(0) if masked else total * decay(arrays[0].dtype.type(top + offset))
 
 
 _LOG_SCAN, _WEIGHTED_SCAN = (_unit_term, _logarithm), (_weighted_term, _rescaled)
@@ -123,26 +125,43 @@ def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
         """Scan one part of a line from the earlier parts' totals, or only find its own total."""
         lines, span = split
         task, (lane, _) = join_team(tasks, lanes)
-        part, line = divmod(task, lines)
+        part, line = divide(task, lines)
         start, step, lag = _place(line, geometry)
         state, arrays = (f64(-np.inf), f64(0)), (a, b, c)
-        for earlier in range(0 if totalling else part):
-            slot = 2 * (earlier * lines + line)
+        for other in range(0 if totalling else part):
+            slot = 2 * (other * lines + line)
             state = joined_exponentials(state, (partial[slot], partial[slot + 1]))
-        last = np.int64(cuda.laneid) | (lanes - 1)
-        for first in range(part * span, part * span + span, lanes):  # as often for every team
-            i = first + lane
-            pair = a.dtype.type(-np.inf), a.dtype.type(0)
-            if lag <= i < geometry[0]:
-                pair = term(np.uint64(start + (i - lag) * step), arrays)
-            pair = _scan_team(pair, lane, lanes)
-            state = joined_exponentials(state, (f64(pair[0]), f64(pair[1])))
-            if i < geometry[0] and not totalling:
-                at = np.uint64(start + i * step)
-                out[at] = result(at, arrays, state[0], state[1])
-            if lanes > 1:
-                top = cuda.shfl_sync(FULL_MASK, state[0], last)
-                state = top, cuda.shfl_sync(FULL_MASK, state[1], last)
+        last, real = np.int64(cuda.laneid) | (lanes - 1), a.dtype.type
+        nothing = real(-np.inf), real(0)
+        tops, totals = cuda.local.array(RUN, a.dtype), cuda.local.array(RUN, a.dtype)
+        first = part * span + lane * RUN
+        while first < part * span + span:  # as often for every lane and team
+            for k in range(RUN):
+                i, pair = first + k, nothing
+                if lag <= i < geometry[0]:
+                    pair = term(np.uint64(start + (i - lag) * step), arrays)
+                tops[k], totals[k] = pair
+            for k in range(1, RUN):
+                earlier = tops[k - 1], totals[k - 1]
+                tops[k], totals[k] = joined_exponentials(earlier, (tops[k], totals[k]))
+            top, total = _scan_team((tops[RUN - 1], totals[RUN - 1]), lane, lanes)
+            before = cuda.shfl_up_sync(FULL_MASK, top, 1), cuda.shfl_up_sync(FULL_MASK, total, 1)
+            before = joined_exponentials(
+                (real(state[0]), real(state[1])), before if lane else nothing
+            )
+            for k in range(RUN):
+                if first + k < geometry[0] and not totalling:
+                    at = np.uint64(start + (first + k) * step)
+                    out[at] = result(at, arrays, *joined_exponentials(before, (tops[k], totals[k])))
+            top, total = (
+                cuda.shfl_sync(FULL_MASK, top, last),
+                cuda.shfl_sync(FULL_MASK, total, last),
+            )
+            if top < state[0]:  # the usual case, in which no earlier term is rescaled
+                state = state[0], state[1] + total * decay(top - real(state[0]))
+            else:
+                state = joined_exponentials(state, (f64(top), f64(total)))
+            first += lanes * RUN
         if totalling and lane == 0:
             partial[2 * task], partial[2 * task + 1] = state
 
@@ -158,11 +177,11 @@ def _run(out: Array, arrays: Any, geometry: Shape, rules: Any) -> None:
 @_run.defcuda
 def _run_cuda(out: Array, arrays: Any, geometry: Shape, rules: Any) -> None:
     n, inner, *_ = geometry
-    lines, lanes = out.size // n, 1 if 2 * inner >= WARP else min(WARP, lanes_for(n))
-    steps, resident = -(-n // lanes), blocks_for(out.size) * BLOCK
+    lines, lanes = out.size // n, 1 if 2 * inner >= WARP else min(WARP, power_of_two(-(-n // RUN)))
+    steps, resident = -(-n // (lanes * RUN)), busy_threads()
     # Each part adds up the totals before it, so there are no more parts than steps in one.
     parts = max(1, min(resident // (lines * lanes), steps // STEPS, math.isqrt(4 * steps)))
-    span = -(-steps // parts) * lanes
+    span = -(-steps // parts) * lanes * RUN
     parts = -(-n // span)
     partial = array_module(out).empty(2 * parts * lines if parts > 1 else 2)
     loop, args = _team_kernel(*rules), (partial, out, *arrays)

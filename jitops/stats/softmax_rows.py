@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 
 from jitops._core.compile import FUSE, kernel, rule
-from jitops._core.cuda import cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
 from jitops._core.scalar import log
 from jitops._core.streaming import drain, lookahead
+from jitops._core.teams import (
+    join_team,
+    lanes_for,
+    launch_teams,
+    row_map,
+    row_max,
+    row_sums,
+    team_kernel,
+)
 from jitops._core.threads import run_ranges
-from jitops.stats.teams import join_team, lanes_for, launch_teams, row_map, row_max, row_sums
 from jitops.stats.vectors import decay
 
 f32, f64 = np.float32, np.float64
@@ -165,7 +172,7 @@ def gradient_row(term: Callable[..., Any], gradient: Callable[..., Any]) -> Call
     def gradient_at(j: Any, y: Any, g: Any, total: Any) -> Any:
         return gradient(y[j], g[j], total)
 
-    add, write = row_sums(term_at, False), row_map(gradient_at, (1,))
+    add, write = row_sums(term_at, False, streams=2), row_map(gradient_at, (1,))
 
     @rule
     def body(row: int, team: Any, n: int, y: Any, g: Any, out: Any) -> None:
@@ -184,7 +191,7 @@ def _kernels(body: Callable[..., None]) -> tuple[Any, Any]:
             body(row, (0, ahead), n, x, extra, out)
         drain()
 
-    @cuda_kernel
+    @team_kernel
     def softmax_teams(rows: int, lanes: int, n: int, x: Any, extra: Any, out: Any) -> None:
         row, team = join_team(rows, lanes)
         body(row, team, n, x, extra, out)

@@ -10,38 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jitops._core.compile import FUSE, REORDER, rule, variant
+from jitops._core.compile import FUSE, rule, variant
 from jitops._core.scalar import exp
-
-
-@rule(fastmath=REORDER)
-def plus(total: Any, x: Any) -> Any:
-    """An addition that a loop may reorder."""
-    return total + x
-
-
-@intrinsic
-def _ordered_max(context: Any, a: Any, b: Any) -> Any:
-    """The maximum of two floats that are not NaN; only with that promise is it a reduction."""
-    wide = context.unify_types(a, b)
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        flags = ("nnan", "nsz")
-        return builder.select(builder.fcmp_ordered(">", *args, flags=flags), *args, flags=flags)
-
-    return wide(wide, wide), build
-
-
-@rule
-def larger(top: Any, x: Any) -> Any:
-    """The maximum of `top`, which is not NaN, and `x`, which is passed over if it is."""
-    return x if x > top else top
-
-
-@variant(larger, "cpu")
-def _larger_cpu(top: Any, x: Any) -> Any:
-    lowest = np.float32(-np.inf)
-    return lambda top, x: _ordered_max(top, x if x > lowest else lowest)
 
 
 @intrinsic

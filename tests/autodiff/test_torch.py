@@ -131,18 +131,3 @@ def test_forked_data_loader_and_torch_compile():
         print(x.grad.tolist())
     """
     assert run_python(program).splitlines() == ["[1.0, 0.75, 0.5, 0.25]", "[48.0, 24.0]"]
-
-
-@pytest.mark.real_gpu
-def test_torchs_current_stream_is_used():
-    stream = torch.cuda.Stream()
-    x = torch.zeros(1 << 20, device="cuda")
-    softplus(x)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(200_000_000)  # any other stream would read x before it is filled
-        x.fill_(50).requires_grad_()
-        y = softplus(x)
-        y.sum().backward()
-    stream.synchronize()
-    assert (y == 50).all() and (x.grad == 1).all()

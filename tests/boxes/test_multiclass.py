@@ -70,7 +70,7 @@ def test_launches_are_fixed_and_nothing_waits(cuda, images, rng):
     args = cuda.put(batch(rng, images))
     with cuda.counting() as count:
         jo.multiclass_nms(*args, 0.4, score_threshold=0.9, max_output=5, check=False)
-    assert count.waits == 0 and count.launches == 6 * cuda.simulated
+    assert count.waits == 0 and count.launches == 6
 
 
 @pytest.mark.real_gpu

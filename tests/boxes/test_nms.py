@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import jitops as jo
 from benchmarks.boxes import SCENES
 from jitops._core import threads as pool
-from jitops.boxes import nms_cpu, tree
+from jitops.boxes import nms_cpu, sieve_cuda, suppression, tree
 from jitops.boxes._warmup import warm_up
 from tests.boxes import reference
 from tests.boxes.reference import REAL_SETS, detections, published, rotated_scene, scene
@@ -193,6 +193,52 @@ def test_awkward_boxes(arguments):
 @given(awkward(80))
 def test_awkward_boxes_on_cuda(cuda, arguments):
     check(cuda, **arguments)
+
+
+class TestSieve:
+    """Short lists take the way of long ones."""
+
+    @pytest.fixture(autouse=True)
+    def _sifted(self, monkeypatch):
+        monkeypatch.setattr(suppression, "SIFTED", 1)
+
+    @pytest.mark.parametrize("name", SCENES)
+    def test_scenes(self, cuda, name):
+        check(cuda, *SCENES[name](2 * size_for(cuda)), 0.5)
+
+    def test_groups_limits_and_thresholds(self, cuda, rng):
+        boxes, scores = scene(rng, n := size_for(cuda))
+        check(cuda, boxes, scores, 0.3, rng.integers(-2, 3, n) << 60, score_threshold=0.2)
+        check(cuda, boxes, scores, 0.3, max_output=9, metric="ios")
+        check(cuda, boxes, scores, 0.3, score_threshold=2)
+
+    def test_rotated(self, cuda, rng):
+        check(cuda, *rotated_scene(rng, 70 if cuda.simulated else 530, 20, f32), 0.3)
+
+    @pytest.mark.parametrize("visits", [0, 2])
+    def test_boxes_that_it_gives_up_on(self, cuda, visits, rng, monkeypatch):
+        monkeypatch.setattr(sieve_cuda, "MOST_VISITS", visits)
+        check(cuda, *scene(rng, size_for(cuda), dtype=f32), 0.5)
+
+    def test_the_chain_gets_next_to_nothing(self, cuda, rng, monkeypatch):
+        left, chain = [], sieve_cuda.nms_cuda.suppress
+
+        def noting(boxes, groups, test, order, state, kept):
+            left.append(int(state[0, sieve_cuda.CANDIDATES]))
+            chain(boxes, groups, test, order, state, kept)
+
+        monkeypatch.setattr(sieve_cuda.nms_cuda, "suppress", noting)
+        check(cuda, *scene(rng, size_for(cuda), dtype=f32), 0.5)
+        assert left[0] < size_for(cuda) / 20
+
+    def test_nan_is_refused(self, cuda):
+        with pytest.raises(ValueError, match="NaN.*row 1"):
+            cuda.call(jo.nms, f32([[0, 0, 1, 1], [0, np.nan, 1, 1]]), f32([1, 2]), 0.5)
+
+    @pytest.mark.slow
+    @given(awkward(80))
+    def test_awkward_boxes(self, cuda, arguments):
+        check(cuda, **arguments)
 
 
 @pytest.mark.real_gpu

@@ -93,7 +93,7 @@ def test_large_batches_on_several_threads(rng):
 def test_cuda_does_not_fuse_what_decides_an_index(cuda, rng):
     boxes = scene(rng, 9, dtype=f32)[0]
     assert_array_equal(cuda.call(jo.box_iou, boxes, boxes), reference.overlap(boxes, boxes))
-    if cuda.simulated and gpu.compiled:
+    if gpu.MODE != "python":
         assert not re.search(r"fma\.|\.approx|\.ftz|\.f64", gpu.ptx_of("box_pairs"))
 
 

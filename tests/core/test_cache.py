@@ -7,7 +7,7 @@ import pytest
 
 from jitops._core.compile import REORDER, kernel, rule
 from jitops._core.fingerprint import OpaqueError, fingerprint
-from tests.support import output_of, python_process, run_python
+from tests.support import output_of, python_process
 
 pytestmark = pytest.mark.slow
 
@@ -96,25 +96,6 @@ def test_no_writable_folder(folder):
     assert (
         run(folder, "caller(one)(1)", JITOPS_CACHE_DIR=folder / "helper.py" / "x") == "[2] compiled"
     )
-
-
-def test_cuda_kernels_are_cached_too(tmp_path):
-    program = """
-        import sys
-        import numpy as np
-        from jitops._core.compile import rule
-        from jitops._core.loops import _CUDA_MAP, _cuda_loop, map_rule
-        from tests.support import Device
-
-        amount, cuda = int(sys.argv[1]), Device("cuda")
-        add = rule(lambda x: x + amount)
-        result = cuda.call(map_rule, add, (1,), np.int64, np.array([1]))
-        print(result, len(_cuda_loop(_CUDA_MAP, add, "s").dispatcher.stats.cache_hits))
-    """
-    outputs = [
-        run_python(program, n, JITOPS_CACHE_DIR=tmp_path, JITOPS_TEST_CUDA="ptx") for n in (1, 2, 1)
-    ]
-    assert outputs == ["[2] 0", "[3] 0", "[2] 1"]
 
 
 def test_options_and_closed_over_arrays_are_in_the_key():

@@ -52,7 +52,7 @@ def test_equal_to_torch_step_for_step(device, rng, name, options, dtype, clip):
         with device.counting() as count:
             ours.step()
         theirs.step()
-        assert clip or (count.waits == 0 and count.launches == (2 + step % 2) * device.simulated)
+        assert clip or (count.waits == 0 and count.launches == (2 + step % 2) * device.is_cuda)
         for param, tensor in zip(params, tensors, strict=True):
             np.testing.assert_allclose(device.get(param), tensor.detach(), rtol=bound, atol=bound)
     assert ours.steps == 8 and ours.current_lr == pytest.approx(0.02)

@@ -83,4 +83,4 @@ def test_bad_input():
 def test_warm_up(device):
     with device.counting() as count:
         warm_up(device.put, np.float32)
-    assert count.launches or not device.simulated
+    assert count.launches or not device.is_cuda

@@ -138,9 +138,9 @@ def test_batches(device, axes, order, rng):
 def test_positions_stay_integers_on_cuda(cuda):
     """Numba makes a float of an int64 mixed with a uint64, which the simulator would not show."""
     cuda.call(jo.label, np.ones((2, 3, 3), bool), axes=(1, 2))
-    if "_flatten" not in gpu.compiled:
-        pytest.skip("no PTX was kept")
-    for name in ("_plant", "_join", "_flatten", "_count_images", "_paint"):
+    if gpu.MODE == "python":
+        pytest.skip("nothing is compiled")
+    for name in ("join_tiles", "join_seams", "_flatten", "_count_images", "_paint"):
         assert ".f64" not in gpu.ptx_of(name), name
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jitops as jo
-from jitops.scatter import atomic_cuda, fold_cpu
+from jitops._core.cuda import BLOCK, CudaKernel
+from jitops.scatter import fold_cpu
 from tests.scatter import reference
 from tests.support import threads
 
@@ -178,12 +179,18 @@ def test_table_beyond_the_caches(rng):
     np.testing.assert_allclose(jo.segment_sum(data, ids, 300_000, mode="drop"), want)
 
 
+def limit_grids(monkeypatch, blocks):
+    monkeypatch.setattr(
+        CudaKernel, "cover", lambda self, _, *args: self.launch(blocks, BLOCK, *args)
+    )
+
+
 @pytest.mark.usefixtures("as_if_large")
 def test_same_bits_in_any_order_of_gpu_threads(cuda, rng, monkeypatch):
     data, ids = rng.normal(size=600) * 10.0 ** rng.integers(-8, 8, 600), rng.integers(0, 3, 600)
     results = set()
     for blocks in (1, 3):
-        monkeypatch.setattr("jitops.scatter.fold_cuda.blocks_for", lambda n, blocks=blocks: blocks)
+        limit_grids(monkeypatch, blocks)
         got = cuda.call(jo.segment_sum, data, ids, 3, deterministic=True)
         results.add(got.tobytes())
     assert len(results) == 1
@@ -192,7 +199,7 @@ def test_same_bits_in_any_order_of_gpu_threads(cuda, rng, monkeypatch):
 
 @pytest.mark.usefixtures("as_if_large")
 def test_ids_that_compete_for_the_cache_of_a_block(cuda, rng, monkeypatch):
-    monkeypatch.setattr(atomic_cuda, "blocks_for", lambda n: 1)
+    limit_grids(monkeypatch, 1)
     ids = rng.choice([0, 1025, 2050, 1, 1024, 77], 600)  # they share three lines
     data = rng.integers(0, 9, 600).astype(np.float32)
     np.testing.assert_array_equal(cuda.call(jo.segment_sum, data, ids), np.bincount(ids, data))

@@ -1,6 +1,6 @@
 import pytest
 
-from jitops._core import streaming, threads
+from jitops._core import streaming, teams, threads
 from jitops.stats import (
     deviations,
     folds,
@@ -8,7 +8,6 @@ from jitops.stats import (
     norm_passes,
     scans,
     softmax_rows,
-    teams,
 )
 
 
@@ -23,6 +22,8 @@ def as_if_large(monkeypatch):
             (folds, "PART", 32),
             (folds, "PART_ROWS", 8),
             (folds, "ITEMS", 2),
+            (folds, "BATCH", 1),
+            (folds, "ONE_PART", 2),
             (teams, "ITEMS", 2),
             (streaming, "STREAM_BYTES", 0),
             (linear_maps, "SMALL", 0),

@@ -6,12 +6,12 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import jitops as jo
-from jitops._core import cuda, tree
+from jitops._core import tree
 from tests.support import gpu
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,8 @@ class Device:
     def __init__(self, name):
         self.name = name
         self.xp = np if name == "cpu" else gpu.load_cupy()
-        self.simulated = name == "cuda" and not gpu.has_real_gpu()
+        self.is_cuda = name == "cuda"
+        self.simulated = self.is_cuda and not gpu.has_real_gpu()
 
     def put(self, value):
         """NumPy arrays, alone or nested, on this device."""
@@ -48,13 +49,27 @@ class Device:
 
     @contextlib.contextmanager
     def counting(self):
-        """Count the `waits` for the GPU and the `launches` in a block; 0 unless simulated."""
-        counts = SimpleNamespace(waits=0, launches=0)
-        before = self.simulated and (self.xp.waits, cuda.CudaKernel._run.launches)
-        yield counts
-        if before:
-            counts.waits = self.xp.waits - before[0]
-            counts.launches = cuda.CudaKernel._run.launches - before[1]
+        """Count the `waits` for the GPU and the `launches` of our kernels in a block."""
+        counts, launches = Counts(), gpu.launches
+        if self.is_cuda and not self.simulated:
+            from tests.support.waits import watching
+
+            with watching() as waits:
+                yield counts
+            counts.found = None if waits is None else len(waits)
+        else:
+            before = self.simulated and self.xp.waits
+            yield counts
+            counts.found = self.simulated and self.xp.waits - before
+        counts.launches = gpu.launches - launches
+
+
+class Counts:
+    @property
+    def waits(self):
+        if self.found is None:
+            pytest.skip("counting the waits for a real GPU needs CUPTI")
+        return self.found
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """NumPy standing in for CuPy, as strict as CuPy is.
 
 Its arrays do not mix with NumPy's and do not convert to them. A function or keyword exists only if
-the installed CuPy has it. `empty` returns garbage. `waits` counts the calls that would make the
-host wait for the GPU.
+the installed CuPy has it. `empty` returns garbage. Memory is aligned, NaN sorted and an index
+wrapped as in CuPy. `waits` counts the calls that would make the host wait for the GPU.
 """
 
+import contextlib
+import ctypes
 import functools
 import inspect
+import math
 import operator
 import re
 from types import SimpleNamespace
@@ -14,15 +17,47 @@ from types import SimpleNamespace
 import cupy as real
 import numpy as np
 
-from tests.support.simulator import garbage
-
 waits = 0
 _current = [0]
 _WAITING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress", "extract"}
 _TAKE_HOST_ARRAYS = {"array", "asarray", "asanyarray"}
 
 
+def aligned_like(x, remainder=None):
+    """A copy of `x`, in its order, whose address has the same or the given `remainder` by 256."""
+    remainder = x.ctypes.data % 256 if remainder is None else remainder
+    raw = np.empty(x.nbytes + 256, np.uint8)
+    dense = x.copy("K")
+    copy = np.ndarray(x.shape, x.dtype, raw, (remainder - raw.ctypes.data) % 256, dense.strides)
+    copy[...] = dense
+    return copy
+
+
+def at_address(address, shape, dtype, strides=None):
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    first = np.frombuffer((ctypes.c_char * np.dtype(dtype).itemsize).from_address(address), dtype)
+    dense = [first.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(first, shape, strides or dense)
+
+
+def garbage(shape, dtype):
+    dtype = np.dtype(dtype)
+    return np.full(shape, {"f": np.nan, "b": True}.get(dtype.kind, 0x5A), dtype)
+
+
+class Stream(contextlib.nullcontext):
+    """All work is done at once, so there is nothing to order."""
+
+    ptr = 1
+
+    @classmethod
+    def from_external(cls, _):
+        return cls()
+
+
 class Device:
+    compute_capability = "90"
     attributes = {"MultiProcessorCount": 1}
     mem_info = (2**34, 2**34)
 
@@ -48,9 +83,20 @@ class Device:
 
 cuda = SimpleNamespace(
     Device=Device,
-    get_current_stream=lambda: SimpleNamespace(ptr=0),
+    Stream=Stream,
+    get_current_stream=Stream,
+    alloc=lambda size: empty(size, np.uint8).data,
+    using_allocator=contextlib.nullcontext,
+    UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, _owner=owner),
+    MemoryPointer=lambda memory, offset: SimpleNamespace(ptr=memory.ptr + offset, mem=memory),
     runtime=SimpleNamespace(
-        getDevice=lambda: _current[-1], getDeviceCount=lambda: 2, CUDARuntimeError=RuntimeError
+        getDevice=lambda: _current[-1],
+        setDevice=lambda device: None,
+        getDeviceCount=lambda: 2,
+        CUDARuntimeError=RuntimeError,
+        memsetAsync=lambda ptr, value, size, stream: ctypes.memset(ptr, value, size),
+        memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
+        streamSynchronize=lambda stream: _wait(),
     ),
 )
 
@@ -74,7 +120,10 @@ def _to_device(value, device=None):
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind not in "biufc" or not value.dtype.isnative:
             raise ValueError(f"Unsupported dtype {value.dtype}")
-        return ndarray(np.asarray(value), device or Device())
+        array, host = object.__new__(ndarray), np.asarray(value)
+        array._host = aligned_like(host, 0) if host.base is None else host
+        array.device = device or Device()
+        return array
     if type(value) in (list, tuple):
         return type(value)(_to_device(item, device) for item in value)
     return value
@@ -102,8 +151,16 @@ def _is_other_library(value):
 class ndarray:
     __array_priority__ = 100
 
-    def __init__(self, host, device):
-        self._host, self.device = host, device
+    def __init__(self, shape, dtype, memptr=None, strides=None):
+        self.device = Device()
+        if memptr is None:
+            self._host = aligned_like(garbage(shape, dtype), 0)
+        else:  # the view keeps its memory alive
+            holder = SimpleNamespace(memptr=memptr)
+            holder.__array_interface__ = at_address(
+                memptr.ptr, shape, dtype, strides
+            ).__array_interface__
+            self._host = np.asarray(holder)
 
     def __getattr__(self, name):
         if name.startswith("_") or not hasattr(real.ndarray, name):
@@ -130,7 +187,11 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._host.ctypes.data)
+        return SimpleNamespace(ptr=self._host.ctypes.data, device_id=self.device.id, mem=self._host)
+
+    @property
+    def _c_contiguous(self):
+        return self._host.flags.c_contiguous
 
     @property
     def flags(self):
@@ -153,7 +214,19 @@ class ndarray:
         return parts if any(part is ... for part in parts) else (*parts, ...)  # x[0] is a view
 
     def __getitem__(self, key):
-        return _to_device(self._host[self._key(key)], self.device)
+        key = self._key(key)
+        try:
+            return _to_device(self._host[key], self.device)
+        except IndexError as error:  # CuPy wraps an index in an array
+            found = re.match(
+                r"index (-?\d+) is out of bounds for axis \d+ with size (\d+)", str(error)
+            )
+            index, size = map(int, found.groups()) if found else (0, 0)
+            holds = [isinstance(part, np.ndarray) and (part == index).any() for part in key]
+            if not (size and any(holds)):
+                raise
+            parts = zip(key, holds, strict=True)
+            return self[tuple(np.where(x == index, x % size, x) if it else x for x, it in parts)]
 
     def __setitem__(self, key, value):
         self._host[self._key(key)] = _to_host(value)
@@ -268,6 +341,12 @@ def _function(name):
             _wait()
         if name in ("sort", "argsort"):
             options["kind"] = "stable"
+            if args[0].ndim == 1 and args[0].dtype.kind == "f":
+                host = args[0]._host
+                order = np.lexsort([host, ~(np.isnan(host) & np.signbit(host))])
+                return _to_device(order if name == "argsort" else host[order])
+        if name == "may_share_memory":  # it tells by the allocation, which an import hides
+            return args[0].base is args[1].base and ours(*_to_host(args))
         return _call(ours, args, options, lenient=name in _TAKE_HOST_ARRAYS)
 
     if isinstance(ours, np.ufunc):

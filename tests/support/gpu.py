@@ -1,23 +1,24 @@
 """The `cuda` device of the tests: a real GPU if there is one, else the simulator.
 
-Without a GPU each launch also takes the real path as far as the driver: it is compiled, through the
-disk cache, to PTX and on to a cubin, and numba-cuda packs its arguments. So every kernel is
-compiled for every dtype that a test gives it.
+Without a GPU each launch still takes the real path as far as the driver: it is compiled, through
+the disk cache, to a cubin, and its arguments are packed. So every kernel is compiled for every
+dtype that a test gives it. The simulator then rebuilds the arguments from the packed numbers.
 """
 
 import functools
 import os
-import re
 from types import SimpleNamespace
 
 import numpy as np
 
-from jitops._core import cuda, devices, kinds
+from jitops._core import cubins, cuda, devices, kinds, signatures
 
-CAPABILITY = (9, 0)
+ARCHITECTURE = 90
 # "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
+# On a real GPU, "unpooled" gives each array its own allocation, whose ends a sanitizer can see.
 MODE = os.environ.get("JITOPS_TEST_CUDA", "ptx")
-compiled = {}  # kernel name -> the code of its latest launch
+launched = {}  # kernel name -> the kernel and the signature of its latest launch
+launches = 0
 
 
 @functools.cache
@@ -26,29 +27,6 @@ def has_real_gpu():
         return devices.gpu_count() > 0
     except (ImportError, RuntimeError):
         return False
-
-
-@functools.cache
-def compiler_without_driver():
-    """``numba.cuda``, with the few places that ask the driver answered for it."""
-    module = cuda.compiler()
-    from cuda.core._kernel_arg_handler import ParamHolder
-    from numba.cuda import codegen, dispatcher
-
-    def launch(stream, config, kernel, *arguments):
-        ParamHolder(arguments)  # packs them as the driver would get them
-        if MODE == "native":
-            _simulate(_native().thread(kernel, arguments), config.grid, config.block, ())
-
-    def bind(build):
-        build._codelibrary.get_cubin()
-
-    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=CAPABILITY)
-    dispatcher.launch, dispatcher._Kernel.bind = launch, bind
-    codegen.CUDACodeLibrary._ensure_cc = lambda _, cc: cc or (*CAPABILITY, "a")
-    codegen.CUDACodeLibrary.get_cufunc = _note
-    codegen.JITCUDACodegen.magic_tuple = lambda _: ("no driver", CAPABILITY)
-    return module
 
 
 @functools.cache
@@ -65,52 +43,89 @@ def _native():
     return Native(simulator())
 
 
-def _simulate(function, grid, block, args):
-    with simulator().standing_in_for(cuda.cuda):
-        simulator().launch(function, grid, block, args)
-
-
-def _note(library):
-    compiled[re.fullmatch(r"(.*)_[0-9a-f]+", library.name)[1]] = library
-    return SimpleNamespace(kernel=library)
-
-
 def ptx_of(name):
-    """The PTX of the latest launch of the kernel function called `name`, without a GPU."""
-    return compiled[name].get_asm_str()
+    """The PTX that was assembled for the latest launch of the kernel function called `name`."""
+    kernel, signature = launched[name]
+    return cubins.build(kernel.function, signature, kernel.bounds, ARCHITECTURE)[0]
 
 
-def _as_numba_passes(value):
-    from tests.support.simulator import Memory
+@functools.cache
+def compiler_without_driver():
+    """``numba.cuda``, with the question that it asks the driver about each rule answered for it."""
+    module = cubins.compiler()
+    gpu = SimpleNamespace(compute_capability=divmod(ARCHITECTURE, 10))
+    module.dispatcher.get_current_device = lambda: gpu
+    return module
 
-    if isinstance(value, tuple):
-        return tuple(map(_as_numba_passes, value))
-    if isinstance(value, np.ndarray):
-        return value.view(Memory)
-    return {int: np.int64, float: np.float64}.get(type(value), lambda x: x)(value)
+
+class Simulated:
+    """Stands in for a `driver.Program`."""
+
+    def __init__(self, kernel, signature):
+        self.kernel, self.signature, self.packer = kernel, signature, None
+        if MODE != "python":
+            cubin = cubins.cubin_of(kernel.function, signature, kernel.bounds, ARCHITECTURE)
+            self.packer = signatures.packer(kernel.function.__name__, signature, cubin.parameters)
+
+    def resident_blocks(self, threads):
+        return 8 * devices.multiprocessors()
+
+    def __call__(self, dimensions, stream, flat):
+        grid, block, packed = (
+            dimensions[:3],
+            dimensions[3:],
+            self.packer and self.packer.pack(*flat),
+        )
+        assert np.prod(block) <= self.kernel.bounds[0], "the kernel needs max_threads"
+        with simulator().standing_in_for(cuda.cuda):
+            if MODE == "native":
+                thread = _native().thread(self.kernel, self.signature, packed)
+                simulator().launch(thread, grid, block, (), together=1)
+            else:
+                args = _rebuilt(self.signature, iter(flat))
+                simulator().launch(self.kernel.function, grid, block, args)
+
+
+def _rebuilt(signature, numbers):
+    from tests.support.fake_cupy import at_address
+
+    def value(entry):
+        if not isinstance(entry, tuple):
+            return entry and {int: np.int64, float: np.float64}.get(entry, entry)(next(numbers))
+        if len(entry) == 1:
+            return _rebuilt(*entry, numbers)
+        _, _, address, *sizes = (next(numbers) for _ in range(3 + 2 * entry[1]))
+        return at_address(address, sizes[: entry[1]], entry[0])
+
+    return tuple(map(value, signature))
+
+
+class Counted:
+    """A program whose launches are noted."""
+
+    def __init__(self, program, kernel, signature):
+        self.program, self.build = program, (kernel, signature)
+        self.resident_blocks = program.resident_blocks
+
+    def __call__(self, *args):
+        global launches
+        launches += 1
+        launched[self.build[0].function.__name__] = self.build
+        self.program(*args)
 
 
 @functools.cache
 def load_cupy():
     """CuPy, or its stand-in, which is then installed for the rest of the process."""
-    if has_real_gpu():
-        return devices.cupy()
-    from tests.support import fake_cupy
+    load = cuda.CudaKernel._load if has_real_gpu() else Simulated
+    cuda.CudaKernel._load = lambda *build: Counted(load(*build), *build)
+    if MODE == "unpooled":
+        devices.cupy().cuda.set_allocator(None)
+    if not has_real_gpu():
+        from tests.support import fake_cupy
 
-    up_to_the_driver = cuda.CudaKernel._run
-
-    def run(kernel, grid, block, args):
-        assert np.prod(block) <= (kernel.max_threads or cuda.BLOCK), "the kernel needs max_threads"
-        if MODE != "python":
-            compiler_without_driver()
-            up_to_the_driver(kernel, grid, block, args)
-        if MODE != "native":
-            args = [x._host if isinstance(x, fake_cupy.ndarray) else x for x in args]
-            _simulate(kernel.function, grid, block, [_as_numba_passes(x) for x in args])
-        run.launches += 1
-
-    run.launches = 0
-    devices._cupy = fake_cupy
-    kinds._BY_TYPE[fake_cupy.ndarray] = kinds.CUPY
-    cuda.CudaKernel._run = run
-    return fake_cupy
+        build = cubins.build
+        cubins.build = lambda *args: compiler_without_driver() and build(*args)
+        devices._cupy = fake_cupy
+        kinds.GPU_KINDS[kinds.like_cupy(fake_cupy.ndarray)] = kinds.CUPY
+    return devices.cupy()

@@ -9,13 +9,18 @@ import ctypes
 import ctypes.util
 import functools
 import re
+from unittest import mock
 
 import llvmlite.binding as llvm
 from numba.cuda.cudadrv import nvvm
 
+from jitops._core import cubins
+from jitops._core.signatures import SLOT
+
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
 _REGISTERS += ["laneid", "warpsize"]
 _registers = (ctypes.c_int32 * len(_REGISTERS))()
+_KINDS = {"float": ctypes.c_float, "double": ctypes.c_double}  # an integer has a whole register
 _libm = ctypes.CDLL(ctypes.util.find_library("m"))
 
 _PRELUDE = """
@@ -113,19 +118,15 @@ class Native:
         self._load_registers()  # other threads have run since
         return int(result or 0)
 
-    def thread(self, library, arguments):
-        """What one GPU thread runs, given the flat arguments that numba-cuda gives the driver."""
-        kinds = {int: ctypes.c_int64}
-        values = [
-            x if isinstance(x, ctypes._SimpleCData) else kinds.get(type(x), ctypes.c_bool)(x)
-            for x in arguments
-        ]
-        address = _compiled(library).get_function_address(library._entry_name)
-        entry = ctypes.PYFUNCTYPE(None, *map(type, values))(address)
+    def thread(self, kernel, signature, packed):
+        """What one GPU thread runs, given the parameters as they are packed for the driver."""
+        engine, entry, kinds = _compiled(kernel, signature)
+        values = [kind.from_buffer_copy(packed, SLOT * k) for k, kind in enumerate(kinds)]
+        function = ctypes.PYFUNCTYPE(None, *kinds)(engine.get_function_address(entry))
 
         def run():
             self._load_registers()
-            entry(*values)
+            function(*values)
 
         return run
 
@@ -140,9 +141,11 @@ def _for_host(text):
 
 
 @functools.cache
-def _compiled(library):
-    module = llvm.parse_assembly(_PRELUDE)
-    for text in dict.fromkeys(library.llvm_strs):
+def _compiled(kernel, signature):
+    with mock.patch.object(nvvm, "compile_ir", wraps=nvvm.compile_ir) as compile_ir:
+        ptx = cubins.build(kernel.function, signature, kernel.bounds, 90)[0]
+    entry, module = re.search(r"\.entry (\w+)", ptx)[1], llvm.parse_assembly(_PRELUDE)
+    for text in dict.fromkeys(compile_ir.call_args[0][0]):
         module.link_in(llvm.parse_assembly(_for_host(text)))
     for function in module.functions:
         name = function.name
@@ -150,7 +153,8 @@ def _compiled(library):
             # Any other name would crash the process, so it has to be one of libdevice's.
             address = ctypes.cast(getattr(_libm, name.removeprefix("__nv_")), ctypes.c_void_p)
             llvm.add_symbol(name, address.value)
+    kinds = [_KINDS.get(str(x.type), ctypes.c_int64) for x in module.get_function(entry).arguments]
     machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return engine
+    return engine, entry, kinds

@@ -2,9 +2,9 @@
 
 Numba's own simulator has no warp operations, needs an operating-system thread for each GPU thread
 (over a second for one block with a barrier), and cannot share a process with the real compiler.
-This one runs blocks in a shuffled order and switches threads at atomics, so code that relies on an
-order tends to fail. It refuses negative indices and barriers that cannot complete, and fills
-shared and local memory with garbage.
+This one runs a few blocks at a time under a seeded schedule, switches threads at atomics, and holds
+stores back until a fence (see memory.py), so code that relies on an order tends to fail. It refuses
+negative indices and barriers that cannot complete, and fills shared and local memory with garbage.
 
 Arithmetic is NumPy's, which differs from Numba's: ``float32 * 0.5`` stays float32, and
 ``int32 + 1`` stays int32. Kernels should cast where that matters.
@@ -20,35 +20,12 @@ from types import SimpleNamespace
 import numpy as np
 from greenlet import getcurrent, greenlet
 
+from tests.support.fake_cupy import garbage
+from tests.support.memory import Memory, View
+
 Dim3 = namedtuple("Dim3", "x y z")
 WARP = 32
 SHARED_BYTES = 48 * 1024
-
-
-class Memory(np.ndarray):
-    """An array as a kernel sees it. Numba would wrap a negative index, but none is ever meant."""
-
-    def __getitem__(self, key):
-        return np.ndarray.__getitem__(self, _checked(key))
-
-    def __setitem__(self, key, value):
-        if type(value) is int and self.dtype.kind in "iu":
-            value = np.uint64(value % 2**64)  # a store truncates
-        if isinstance(value, np.generic):
-            value = value.astype(self.dtype)
-        np.ndarray.__setitem__(self, _checked(key), value)
-
-
-def _checked(key):
-    for part in key if type(key) is tuple else (key,):
-        if type(part) is not slice and part < 0:
-            raise IndexError(f"negative index {key} in a kernel")
-    return key
-
-
-def garbage(shape, dtype):
-    dtype = np.dtype(dtype)
-    return np.full(shape, {"f": np.nan, "b": True}.get(dtype.kind, 0x5A), dtype)
 
 
 def _dim3(size):
@@ -73,6 +50,7 @@ class Simulator:
     """Stands in for the ``numba.cuda`` module."""
 
     warpsize = WARP
+    seed = 0
 
     def __init__(self):
         self.shared = SimpleNamespace(array=self._shared_array)
@@ -92,18 +70,28 @@ class Simulator:
         )
         self._random = random.Random(0)
 
-    def launch(self, function, grid, block, args):
+    def launch(self, function, grid, block, args, together=4):
+        """Blocks start in a shuffled order, and so many run `together`."""
         self.gridDim, self.blockDim = _dim3(grid), _dim3(block)
         assert np.prod(self.blockDim) <= 1024 and max(self.gridDim[1:]) <= 65535
-        self._random.seed(0)
-        blocks = _positions(self.gridDim)
-        self._random.shuffle(blocks)
-        with np.errstate(all="ignore"):
-            for self.blockIdx in blocks:
-                self._run_block(function, args)
+        self._random.seed(self.seed)
+        waiting, running = _positions(self.gridDim), []
+        self._random.shuffle(waiting)
+        private, self._stores = len(waiting) > 1, []
+        while waiting or running:
+            while waiting and len(running) < together:
+                running.append(each := greenlet(lambda: self._run_block(function)))
+                each.state = waiting.pop(), {}, View(args, private)
+            (each,) = self._random.choices(running, range(1, len(running) + 1))
+            self.blockIdx, self._shared, self._view = each.state
+            each.switch()
+            running = [each for each in running if not each.dead]
+        for region, at, values in self._stores:
+            region[at] = values
 
-    def _run_block(self, function, args):
-        self._shared = {}
+    @np.errstate(all="ignore")
+    def _run_block(self, function):
+        args = self._view.args
         threads = []
         for rank, position in enumerate(_positions(self.blockDim)):
             thread = Thread(lambda _: function(*args))
@@ -118,6 +106,9 @@ class Simulator:
                 thread.waiting = None
                 thread.switch(thread.reply)
             ready = self._release(threads)
+            if self._random.random() < 0.3:
+                getcurrent().parent.switch()
+        self._stores += self._view.unpublished()
         stuck = {thread.waiting[0] for thread in threads if not thread.dead}
         assert not stuck, f"deadlock in {function.__name__}: threads wait at {stuck}"
 
@@ -173,13 +164,12 @@ class Simulator:
         def atomic(array, index, *operands):
             if self._random.random() < 0.5:
                 getcurrent().parent.switch()
-            old = array[index]
             values = [
                 np.uint64(x % 2**64) if type(x) is int and array.dtype.kind in "iu" else x
                 for x in operands
             ]
-            array[index] = update(old, *(np.asarray(x).astype(array.dtype)[()] for x in values))
-            return old
+            values = [np.asarray(x).astype(array.dtype)[()] for x in values]
+            return self._view.atomically(array, index, lambda old: update(old, *values))
 
         return atomic
 
@@ -231,9 +221,7 @@ class Simulator:
         return int(all(self._in_block(predicate)))
 
     def threadfence(self):
-        pass
-
-    threadfence_block = threadfence
+        self._view.exchange()
 
     def lanemask_lt(self):
         return np.uint32((1 << self.laneid) - 1)

@@ -1,6 +1,6 @@
 """Loops over one row, for algorithms that are written once for both devices.
 
-On CUDA a *team* of 1 to `BLOCK` neighbouring threads shares the row, and is described to each by
+On CUDA a *team* of 1 to `LARGEST` neighbouring threads shares the row, and is described to each by
 ``(lane, lanes)``. On the CPU the loops run in vector registers, and the team is ``(0, ahead)``:
 unless `ahead` is 0, results are streamed while the input that many elements on is prefetched.
 """
@@ -14,21 +14,23 @@ from typing import Any
 import numpy as np
 
 from jitops._core.compile import rule, variant
-from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda
+from jitops._core.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.devices import multiprocessors
 from jitops._core.dispatch import Variants
 from jitops._core.kinds import Array
-from jitops._core.scalar import lowest_bit
+from jitops._core.quads import fetcher, quad_span, store_quad, unrolled
+from jitops._core.scalar import larger, lowest_bit, plus
 from jitops._core.streaming import STREAMED, address, prefetch, stack_like, stream
 from jitops._core.threads import GRAIN
 from jitops._core.warp import thread_index
-from jitops.stats.vectors import larger, plus
 
-BATCH = 8  # loads that a GPU thread has in flight
+BATCH = 16  # elements that a GPU thread has in flight
 STRETCH = 1024  # terms that the CPU adds in their own precision before they join a float64 total
 ITEMS = 32  # elements for each thread, before a team grows past a warp
 LONG = 1 << 15  # a row above this length is worth dividing when there are few
-_WARPS = BLOCK // WARP
+LARGEST = 1024  # team. Few long rows are then in progress at once, and they stay in the caches.
+
+team_kernel = cuda_kernel(max_threads=LARGEST, min_blocks=1)
 
 
 def power_of_two(n: int) -> int:
@@ -38,8 +40,8 @@ def power_of_two(n: int) -> int:
 
 def lanes_for(n: int) -> int:
     """The size of the team for a row of `n` elements."""
-    within_warp = min(WARP, power_of_two(-(-n // 4)))
-    return min(BLOCK, max(within_warp, power_of_two(-(-n // ITEMS))))
+    within_warp = min(WARP, power_of_two(n // BATCH + 1) // 2 or 1)
+    return min(LARGEST, max(within_warp, power_of_two(-(-n // ITEMS))))
 
 
 @Variants
@@ -57,8 +59,9 @@ def rows_suffice(x: Array, rows: int) -> bool:
 
 def launch_teams(kernel: CudaKernel, teams: int, lanes: int, *args: Any) -> None:
     """Run ``kernel(teams, lanes, *args)``, which begins with `join_team`."""
+    lanes = min(lanes, kernel.bounds[0])
     threads = teams * lanes
-    block = min(BLOCK, -(-threads // WARP) * WARP)
+    block = min(max(BLOCK, lanes), -(-threads // WARP) * WARP)
     kernel.launch(-(-threads // block), block, teams, lanes, *args)
 
 
@@ -74,7 +77,7 @@ def join_team(teams: int, lanes: int) -> Any:
 
 
 def team_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, int], Any]:
-    """A rule that a whole block calls, giving each thread the `combine` of its team's float64s.
+    """A rule that a whole block calls, giving each thread the `combine` of its team's floats.
 
     Each rule that calls one needs its own: a shared array does not link into a kernel twice.
     """
@@ -86,16 +89,16 @@ def team_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, int], Any
             value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, distance))
             distance *= 2
         if lanes > WARP:
-            scratch = cuda.shared.array(_WARPS, np.float64)
+            scratch = cuda.shared.array(WARP, np.float64)
             warp, warps = np.int64(cuda.threadIdx.x) // WARP, lanes // WARP
             if cuda.laneid == 0:
                 scratch[warp] = value
             cuda.syncthreads()
-            first = warp & -warps
-            value = scratch[first]
-            for other in range(first + 1, first + warps):
-                value = combine(value, scratch[other])
+            value, distance = type(value)(scratch[(warp & -warps) | (cuda.laneid & warps - 1)]), 1
             cuda.syncthreads()
+            while distance < warps:
+                value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, distance))
+                distance *= 2
         return value
 
     return across_team
@@ -105,29 +108,64 @@ _team_max = team_reducer(larger)
 
 
 @functools.cache
-def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
+def row_walk(step: Callable[[Any, Any], Any], batch: int) -> Callable[..., Any]:
+    """A rule for CUDA, ``(team, n, args, state)``, that takes a thread through its share of a row.
+
+    ``state = step(state, values)`` gets `args` with a tuple of `batch`, 4 or 1 elements in place of
+    each array. They have all been requested before the first is used.
+    """
+    many, four, one = fetcher(4, batch // 4), fetcher(4), fetcher(1)
+
+    @rule
+    def walk(team: Any, n: int, args: Any, state: Any) -> Any:
+        (lane, lanes), (first, end) = team, quad_span(args, n)
+        j, apart = first + 4 * lane, 4 * lanes
+        while j + (batch // 4 - 1) * apart < end:
+            state, j = step(state, many(args, j, apart)), j + batch * lanes
+        while j < end:
+            state, j = step(state, four(args, j, 0)), j + apart
+        j = lane
+        while j < n - (end - first):
+            state, j = step(state, one(args, j if j < first else j + end - first, 0)), j + lanes
+        return state
+
+    return walk
+
+
+@functools.cache
+def row_sums(
+    term: Callable[..., Any],
+    pair: bool = True,
+    *,
+    streams: int = 1,
+    of_batch: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
     """A rule ``(team, n, args)``: the two float64 sums of ``term(j, *args)`` for j below n.
 
-    Unless they are a `pair`, the second is of no interest. The first of `args` is prefetched.
+    Unless they are a `pair`, the second is of no interest. The first of `args` is an array, which
+    is prefetched, and so many `streams` are arrays in all. On CUDA, ``of_batch(*values)`` may give
+    the sums for the `values` of `row_walk` in a better way.
     """
-    team_sum = team_reducer(plus)
+
+    @rule
+    def add(run: Any, k: int, values: Any) -> Any:
+        a, b = term(k, *values)
+        return run[0] + a, run[1] + b
+
+    add_all = unrolled(add)
+    batch_sums = of_batch or rule(lambda *values: add_all((np.float32(0), np.float32(0)), values))
+
+    @rule
+    def step(totals: Any, values: Any) -> Any:
+        a, b = batch_sums(*values)
+        return totals[0] + a, totals[1] + b
+
+    walk, team_sum = row_walk(step, BATCH if streams == 1 else BATCH // 2), team_reducer(plus)
 
     @rule
     def sums(team: Any, n: int, args: Any) -> Any:
-        j, lanes = team
-        first = second = np.float64(0)
-        while j + (BATCH - 1) * lanes < n:
-            a = b = np.float32(0)
-            for k in range(BATCH):
-                u, v = term(np.uint64(j + k * lanes), *args)
-                a, b = a + u, b + v
-            first, second = first + a, second + b
-            j += BATCH * lanes
-        while j < n:
-            u, v = term(np.uint64(j), *args)
-            first, second = first + u, second + v
-            j += lanes
-        return team_sum(first, lanes), team_sum(second, lanes) if pair else second
+        first, second = walk(team, n, args, (np.float64(0), np.float64(0)))
+        return team_sum(first, team[1]), team_sum(second, team[1]) if pair else np.float64(0)
 
     def on_cpu(team: Any, n: int, args: Any) -> Any:
         first = second = np.float64(0)
@@ -150,17 +188,19 @@ def row_sums(term: Callable[..., Any], pair: bool = True) -> Callable[..., Any]:
 
 
 @rule
+def _raise_top(top: Any, values: Any) -> Any:
+    for k in range(len(values[0])):
+        top = larger(top, values[0][k])
+    return top
+
+
+_walk_to_top = row_walk(_raise_top, BATCH)
+
+
+@rule
 def row_max(team: Any, x: Any, top: Any) -> Any:
     """The largest of `top` and the elements of `x` that are not NaN."""
-    j, lanes = team
-    while j + (BATCH - 1) * lanes < len(x):
-        for k in range(BATCH):
-            top = larger(top, x[np.uint64(j + k * lanes)])
-        j += BATCH * lanes
-    while j < len(x):
-        top = larger(top, x[np.uint64(j)])
-        j += lanes
-    return x.dtype.type(_team_max(np.float64(top), lanes))
+    return _team_max(_walk_to_top(team, len(x), (x,), top), team[1])
 
 
 def _row_max_cpu(team: Any, x: Any, top: Any) -> Any:
@@ -181,15 +221,32 @@ def row_map(value: Callable[..., Any], prefetched: tuple[int, ...] = ()) -> Call
     """
     count, (first, second) = len(prefetched), (*prefetched, 0, 0)[:2]
 
+    four, eight = fetcher(4), fetcher(4, 2)
+
+    @rule
+    def quad(k: int, values: Any) -> Any:
+        return (
+            value(k, *values),
+            value(k + 1, *values),
+            value(k + 2, *values),
+            value(k + 3, *values),
+        )
+
     @rule
     def fill(team: Any, out: Any, args: Any) -> None:
-        j, lanes = team
-        while j + lanes < len(out):  # a store holds back later loads, so two go before it
-            here, there = np.uint64(j), np.uint64(j + lanes)
-            out[here], out[there] = value(here, *args), value(there, *args)
-            j += 2 * lanes
-        if j < len(out):
-            out[np.uint64(j)] = value(np.uint64(j), *args)
+        (lane, lanes), (start, end) = team, quad_span(args + (out,), len(out))  # noqa: RUF005
+        j, apart = start + 4 * lane, 4 * lanes
+        while j + apart < end:  # a store holds back later loads, so two go before it
+            values = eight(args, j, apart)
+            store_quad(out, j, quad(0, values))
+            store_quad(out, j + apart, quad(4, values))
+            j += 2 * apart
+        if j < end:
+            store_quad(out, j, quad(0, four(args, j, 0)))
+        j = lane
+        while j < len(out) - (end - start):
+            at = np.uint64(j if j < start else j + end - start)
+            out[at], j = value(at, *args), j + lanes
 
     def on_cpu(team: Any, out: Any, args: Any) -> None:
         ahead, buffer, start = team[1], stack_like(out), 0

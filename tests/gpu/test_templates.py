@@ -1,4 +1,4 @@
-"""The launch layer, the warp and block rules, and the scalar rules on both devices."""
+"""The loop templates, the warp and block rules, and the scalar rules on both devices."""
 
 import numpy as np
 import pytest
@@ -30,13 +30,6 @@ def test_warp_and_block_sums(cuda, rng):
     np.testing.assert_array_equal(running, x.reshape(-1, WARP).cumsum(1).ravel())
 
 
-def test_launch_refuses_host_and_strided_arrays(cuda):
-    good = cuda.xp.zeros(BLOCK, np.int64)
-    for bad in (np.zeros(BLOCK, np.int64), cuda.xp.zeros(2 * BLOCK, np.int64)[::2]):
-        with pytest.raises(TypeError, match="argument 1 of kernel sums"):
-            sums.launch(1, BLOCK, good, bad, good, good)
-
-
 @rule
 def product_minus(a, b, c):
     return scalar.rounded_product(a, b) - c
@@ -46,7 +39,7 @@ def product_minus(a, b, c):
 def test_rounded_product_is_not_fused(device, dtype, rng):
     a, b = rng.random((2, 64)).astype(dtype)
     assert not device.call(map_rule, product_minus, a.shape, dtype, a, b, a * b).any()
-    if device.simulated and gpu.compiled:
+    if device.is_cuda and gpu.MODE != "python":
         assert "fma." not in gpu.ptx_of("loop")
 
 

@@ -1,0 +1,183 @@
+"""Replays an op and its gradient on a GPU, for Variables and for tensors that need a gradient.
+
+The tape runs once, on sketches. After that each pass is a plan, and the whole call is one node of
+the tape or of torch's graph. A gradient that is differentiated again goes the ordinary way.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jitops._core.kinds import TORCH, Array, detach, is_recorded
+from jitops._core.replay import (
+    Body,
+    Call,
+    Plan,
+    Plans,
+    Replay,
+    buffer_of,
+    buffers_in,
+    with_arrays,
+)
+from jitops._core.sketch import Recording, Unrecordable
+from jitops.autodiff.primitive import Primitive
+from jitops.autodiff.tape import Leaf, backpropagate, overwrites, reachable
+from jitops.autodiff.torch_bridge import Versions, graph_is_kept
+from jitops.autodiff.transforms import vjp
+from jitops.autodiff.variable import source_of, traced
+
+
+class _CheckFailed(Exception):
+    """The data is not what the plan was recorded for."""
+
+
+class _Passes:
+    """The forward and backward plans of one signature."""
+
+    def __init__(self, body: Body, call: Call, values: tuple[Any, ...]) -> None:
+        self._body, self._values = body, with_arrays(values, itertools.repeat(...))
+        self._kind = kind = call.kind
+        leaves = [Leaf() if watched else None for watched in call.watched()]
+        with Recording() as recording:
+            inputs = call.sketches(recording)
+            pairs = zip(inputs, leaves, strict=True)
+            result = self.ordinary([traced(x, (leaf, 0)) if leaf else x for x, leaf in pairs])
+            self.several = type(result) is tuple
+            results = result if self.several else (result,)
+            sources, outputs = [*filter(None, map(source_of, results))], [*map(detach, results)]
+            calls, _ = reachable([node for node, _ in sources], targets := {*filter(None, leaves)})
+            if len(sources) < len(outputs) or any(x.primitive in overwrites.ops for x in calls):
+                raise Unrecordable
+            forward, recording.steps, made = recording.steps, [], len(recording.sizes)
+            seeds = [recording.given(y.dtype, y.shape, y.strides) for y in outputs]
+            if not (found := backpropagate(zip(sources, seeds, strict=True), calls, targets)):
+                raise Unrecordable
+        self.outputs, self._seeds = len(outputs), [*map(kind.layout_for, seeds)]
+        self.has_gradient = [leaf in found for leaf in leaves]
+        read, own = buffers_in(recording.steps), {*map(buffer_of, inputs + outputs)}
+        self.is_read = [buffer_of(y) in read for y in outputs]
+        kept = [recording.whole(buffer) for buffer in sorted(read - own) if buffer < made]
+        self._forward = Plan(recording, forward, range(len(inputs)), outputs + kept, kind)
+        given = [*inputs, *kept, *itertools.compress(outputs, self.is_read), *seeds]
+        gradients = [found[leaf] for leaf in leaves if leaf in found]
+        self._backward = Plan(recording, recording.steps, [*map(buffer_of, given)], gradients, kind)
+
+    def ordinary(self, arrays: Sequence[Array]) -> Any:
+        return self._body(with_arrays(self._values, arrays))
+
+    def forward(self, addresses: list[int]) -> list[Array]:
+        """The op's results, then what else the backward pass reads."""
+        if (made := self._forward.run(addresses)) is None:
+            raise _CheckFailed
+        return made
+
+    def backward(self, saved: Sequence[Array], seeds: Sequence[Array]) -> list[Array] | None:
+        """`saved` is the arguments, what `forward` gave after the results, and the results read."""
+        seeds = [*map(self._kind.laid_out, seeds, self._seeds)]
+        found = self._backward.run([*map(self._kind.address, (*saved, *seeds))])
+        return found and self.by_argument(found)
+
+    def by_argument(self, gradients: Sequence[Array]) -> list[Array]:
+        supply = iter(gradients)
+        return [next(supply) if has else None for has in self.has_gradient]
+
+
+def _for_variables(passes: _Passes, name: str) -> Replay:
+    def forward(*arrays: Array) -> tuple[Array, ...]:
+        return tuple(passes.forward([x.data.ptr for x in arrays]))
+
+    forward.__name__ = name
+    step, count = Primitive(forward), passes.outputs
+
+    @step.defvjp_joint
+    def gradients(needed: Any, g: Any, out: Any, *arrays: Array) -> Any:
+        if not is_recorded(*g, *arrays):
+            read = itertools.compress(out, passes.is_read)
+            if found := passes.backward((*arrays, *out[count:], *read), g[:count]):
+                return found
+
+        def ordinary(*varied: Array) -> Any:
+            given = zip(arrays, passes.by_argument(varied), strict=True)
+            return passes.ordinary([x if new is None else new for x, new in given])
+
+        _, pull_back = vjp(ordinary, *itertools.compress(arrays, passes.has_gradient))
+        return passes.by_argument(pull_back(g[:count] if passes.several else g[0]))
+
+    def replay(call: Call) -> Any:
+        pairs = zip(call.arrays, passes.has_gradient, strict=True)
+        made = step(*[x if has else detach(x) for x, has in pairs])
+        return made[:count] if passes.several else made[0]
+
+    return replay
+
+
+def _for_tensors(passes: _Passes, strides: list[tuple[int, ...]]) -> Replay:
+    def replay(call: Call) -> Any:
+        if any(x.is_inference() for x in call.arrays):  # torch refuses to save one
+            return None
+        outputs = _function().apply((passes, strides, call.addresses), *call.arrays)
+        return outputs if passes.several else outputs[0]
+
+    return replay
+
+
+def _recomputed(passes: _Passes, saved: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
+    torch = sys.modules["torch"]
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that an argument that was computed from another is not counted twice.
+        inputs = [x.view_as(x) for x in saved]
+        wanted = [x.requires_grad_() for x in itertools.compress(inputs, passes.has_gradient)]
+        result = passes.ordinary(inputs)
+    return passes.by_argument(torch.autograd.grad(result, wanted, seeds, create_graph=again))
+
+
+@functools.cache
+def _function() -> Any:
+    torch = sys.modules["torch"]
+
+    class JitopsPlan(torch.autograd.Function):  # type: ignore[name-defined]
+        @staticmethod
+        def forward(ctx: Any, how: Any, *tensors: Array) -> tuple[Array, ...]:
+            passes, strides, addresses = how
+            made = passes.forward(addresses)
+            ctx.how = passes, strides, Versions(itertools.compress(made, passes.is_read))
+            ctx.save_for_backward(*tensors, *made[passes.outputs :])
+            return tuple(made[: passes.outputs])
+
+        @staticmethod
+        def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
+            saved, found = ctx.saved_tensors, None  # raises if one has changed or has been freed
+            passes, strides, read = ctx.how
+            inputs = saved[: len(strides)]  # a hook may have given them another layout
+            if not (torch.is_grad_enabled() or read.changed()):
+                if strides == [x.stride() for x in inputs]:
+                    found = passes.backward((*saved, *read.aliases), seeds)
+            if not graph_is_kept():
+                ctx.how = None
+            return None, *(found or _recomputed(passes, inputs, seeds))
+
+    return JitopsPlan
+
+
+def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
+    passes = _Passes(body, call, values)
+    if call.kind is TORCH:
+        replay = _for_tensors(passes, [x.stride() for x in call.arrays])
+    else:
+        replay = _for_variables(passes, name)
+
+    def unless_a_check_fails(call: Call) -> Any:
+        try:
+            return replay(call)
+        except _CheckFailed:
+            return None
+
+    return unless_a_check_fails
+
+
+Plans.record_with_gradient = _record
