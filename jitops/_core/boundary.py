@@ -130,6 +130,7 @@ class Boundary:
         """`value` as a NumPy or CuPy array (or a Variable of one) that kernels can read."""
         if type(value) is ndarray and value.dtype in PLAIN_DTYPES:
             return value
+        role = int(role)
         if value is None or (role & _NUMBER and type(value) in (bool, int, float)):
             return value
         kind = kind_of(value)

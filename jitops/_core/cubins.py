@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.abc
 import importlib.machinery
 import os
 import re
@@ -33,7 +32,7 @@ _PACKAGES = (
 )
 
 
-class _RowStack(importlib.abc.MetaPathFinder, importlib.machinery.SourceFileLoader):
+class _RowStack(importlib.machinery.SourceFileLoader):
     """Lends numba-cuda 0.30 the ``np.row_stack`` that NumPy 2.5 removed, while it loads its tables.
 
     It does so at its first compile, which may be of a user's own kernel.

@@ -8,20 +8,25 @@ where it can be saved, and the thread count changes nothing.
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
 
 from jitops._core import scalar
 from jitops._core.compile import rule
+from jitops._core.interop import refuse_capture
+from jitops._core.kinds import Array, device_of
 from jitops._core.randomness import generator
 
 u64 = np.uint64
 _GAMMA, _MIX1, _MIX2 = u64(0x9E3779B97F4A7C15), u64(0xBF58476D1CE4E5B9), u64(0x94D049BB133111EB)
 
 
-def new_key(rng: Any) -> np.uint64:
-    """The next 64 bits of `rng`, which is anything that `generator` takes."""
+def new_key(rng: Any, like: Array = None) -> np.uint64:
+    """The next 64 bits of `rng`, anything that `generator` takes, for an op on `like`."""
+    if not isinstance(rng, numbers.Integral):  # a seed gives the same draw at every call anyway
+        refuse_capture("this random draw", device_of(like))
     rng = generator(rng)
     if type(bits := rng.bit_generator) is np.random.PCG64:  # others' raw words may be shorter
         return u64(bits.random_raw())
@@ -64,5 +69,6 @@ def exponential(key: Any, position: Any, like: Any) -> Any:
 def normal(key: Any, position: Any, like: Any) -> Any:
     """A standard normal number in the float type of `like` (Box and Muller, 1958)."""
     first, real = u64(position) * u64(2), type(like)
-    radius = scalar.sqrt(-2 * scalar.log(uniform64(key, first)))
-    return real(radius * scalar.cos(real(2 * math.pi) * real(uniform64(key, first + u64(1)))))
+    radius = scalar.sqrt(real(2) * exponential(key, first, like))
+    turns = (real(np.int64(_bits(key, first + u64(1)) >> u64(12))) + real(0.5)) * real(2.0**-52)
+    return radius * scalar.cos(real(2 * math.pi) * turns)

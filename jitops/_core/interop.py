@@ -100,6 +100,18 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
+def refuse_capture(what: str, device: int) -> None:
+    """Raise if a CUDA graph is being captured, which would freeze `what`."""
+    if device == devices.CPU:
+        return
+    torch, runtime = sys.modules.get("torch"), devices.cupy().cuda.runtime
+    by_torch = torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    if by_torch or runtime.streamIsCapturing(current_stream()):
+        raise RuntimeError(
+            f"a CUDA graph would replay {what} as it is now, for ever: make this call outside it"
+        )
+
+
 @functools.cache
 def _waiter() -> Any:
     from concurrent.futures import ThreadPoolExecutor

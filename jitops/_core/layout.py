@@ -44,6 +44,14 @@ def dense(x: Array, dtype: Any = None) -> Array:
     return np.array(x, dtype=dtype, order="C")
 
 
+def is_permuted_dense(x: Array) -> bool:
+    """Whether `x` is C-contiguous in some order of its axes."""
+    if x.flags.c_contiguous:
+        return True
+    by_stride = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
+    return x.transpose(by_stride).flags.c_contiguous
+
+
 def unexpanded(x: Array) -> Array:
     """The memory of a broadcast view, with length 1 on each axis that it only repeats."""
     if 0 not in x.strides:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from jitops._core import devices, tree
-from jitops._core.kinds import CUPY, GPU_KINDS, TRACED, Array, Replayed, detach, device_of
-from jitops._core.sketch import Address, Pending, Recording, Sketch, Step, Unrecordable
+from jitops._core.kinds import CUPY, GPU_KINDS, TRACED, Array, Kind, Replayed, detach, device_of
+from jitops._core.layout import is_permuted_dense
+from jitops._core.sketch import Address, CheckFailed, Pending, Recording, Sketch, Step, Unrecordable
 
 _LITERALS = frozenset({type(None), bool, int, str})
 _MOST_PLANS = 512  # for one op
@@ -68,10 +69,8 @@ def buffer_of(x: Sketch) -> int:
 
 
 def _fills_a_buffer(x: Any, recording: Recording) -> bool:
-    if type(x) is not Sketch or x.data.ptr.offset or min(x.strides, default=0) < 0:
-        return False
-    by_stride = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
-    return recording.sizes[buffer_of(x)] == x.nbytes and x.transpose(by_stride)._c_contiguous
+    whole = type(x) is Sketch and not x.data.ptr.offset and is_permuted_dense(x)
+    return whole and recording.sizes[buffer_of(x)] == x.nbytes
 
 
 def buffers_in(steps: Sequence[Step]) -> set[int]:
@@ -119,8 +118,8 @@ class Plan:
             for run, numbers in steps
         ]
 
-    def run(self, addresses: list[int]) -> list[Array] | None:
-        """The outputs, or None if a check of the data has failed. It extends `addresses`."""
+    def run(self, addresses: list[int]) -> list[Array]:
+        """The outputs. It extends `addresses`, and may raise `CheckFailed`."""
         kind, outputs = self._kind, []
         for layout in self._layouts:
             array, address = kind.allocate(layout)
@@ -134,10 +133,8 @@ class Plan:
             numbers = numbers.copy()
             for position, which, offset in pointers:
                 numbers[position] = addresses[which] + offset
-            if (outcome := run(stream, numbers)) is False:
-                return None
-            if outcome:
-                outputs.append(outcome)
+            if words := run(stream, numbers):
+                outputs.append(words)
         return outputs
 
 
@@ -155,7 +152,7 @@ def with_arrays(values: tuple[Any, ...], arrays: Iterable[Any]) -> tuple[Any, ..
     )
 
 
-def _record(body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
+def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
     with Recording() as recording:
         result = body(with_arrays(values, call.sketches(recording)))
     if type(result) is not Pending:
@@ -165,19 +162,14 @@ def _record(body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
         )
     finish, given = result.finish, range(len(call.arrays))
     plan = Plan(recording, recording.steps, given, result.arrays, call.kind)
-
-    def replay(call: Call) -> Any:
-        outputs = plan.run(call.addresses)
-        return None if outputs is None else finish(*outputs)
-
-    return replay
+    return lambda call: finish(*plan.run(call.addresses))
 
 
 class Plans:
     """The plans of one op."""
 
-    # Set by `autodiff`: records a call that is being differentiated.
-    record_with_gradient: ClassVar[Callable[[str, Body, Call, tuple[Any, ...]], Replay]]
+    # Filled by `autodiff`: for each kind, what records a call that is being differentiated.
+    with_gradient: ClassVar[dict[Kind, Callable[[str, Body, Call, tuple[Any, ...]], Replay]]] = {}
 
     def __init__(self, name: str, body: Body) -> None:
         self._name, self._body = name, body
@@ -199,11 +191,12 @@ class Plans:
             return None
         if replay is _SEEN:
             try:
-                if any(call.watched()):
-                    replay = Plans.record_with_gradient(self._name, self._body, call, values)
-                else:
-                    replay = _record(self._body, call, values)
+                record = Plans.with_gradient[call.kind] if any(call.watched()) else _record
+                replay = record(self._name, self._body, call, values)
             except Exception:  # if it is the caller's error, the ordinary call raises it again
                 replay = None
             self._replays[key] = replay
-        return replay and replay(call)
+        try:
+            return replay and replay(call)
+        except CheckFailed:
+            return None

@@ -48,6 +48,10 @@ class Unrecordable(Exception):
     """The code needs real arrays."""
 
 
+class CheckFailed(Exception):
+    """The data is not what the recording expects, so the rest of it does not apply."""
+
+
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise Unrecordable
 
@@ -65,7 +69,7 @@ class Address:
 
 
 class Step(NamedTuple):
-    """``run(stream, numbers)`` queues work. If it returns False, the later steps do not apply."""
+    """``run(stream, numbers)`` queues work. It may return numbers that it has read."""
 
     run: Callable[[int, Sequence[Any]], Any]
     numbers: list[Any]  # with an `Address` for each pointer
@@ -98,8 +102,9 @@ def _copy(stream: int, numbers: Sequence[int]) -> None:
     devices.cupy().cuda.runtime.memcpyAsync(*numbers, _TO_DEVICE, stream)
 
 
-def _unless_set(stream: int, numbers: Sequence[int]) -> bool | None:
-    return False if any(read_words(numbers[0], 1, stream)) else None
+def _expect_zero(stream: int, numbers: Sequence[int]) -> None:
+    if any(read_words(numbers[0], 1, stream)):
+        raise CheckFailed
 
 
 def _read(stream: int, numbers: Sequence[int]) -> tuple[int, ...]:
@@ -205,6 +210,7 @@ class Sketch(NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Sketch:
         """Integers and slices along the leading axes, and new axes among those."""
         shape, strides, offset, axis = [], [], 0, 0
+        chosen: Any
         for part in key if isinstance(key, tuple) else (key,):
             if part is None:
                 chosen, stride = range(1), 0
@@ -230,7 +236,7 @@ class Sketch(NDArrayOperatorsMixin):
         return self._dense()._view((self.size,), (self.itemsize,))
 
     def transpose(self, axes: Sequence[int]) -> Sketch:
-        return self._view(*(tuple(each[a] for a in axes) for each in (self.shape, self.strides)))
+        return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
 
     @property
     def T(self) -> Sketch:
@@ -265,7 +271,7 @@ class Sketch(NDArrayOperatorsMixin):
 
     def expect_zero(self) -> None:
         """Note that the rest of the recording applies only if this int64 turns out to be 0."""
-        self.recording.steps.append(Step(_unless_set, [self.data.ptr]))
+        self.recording.steps.append(Step(_expect_zero, [self.data.ptr]))
 
     def read_for(self, finish: Callable[..., Any], arrays: Sequence[Sketch]) -> Pending:
         self.recording.steps.append(Step(_read, [self._dense().data.ptr, self.size]))

@@ -17,7 +17,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         for key, item in tree.items():
             mapped[key] = map_leaves(function, item)
         return mapped
-    items = [map_leaves(function, item) for item in tree]
+    items = [map_leaves(function, x) if isinstance(x, _BRANCHES) else function(x) for x in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 

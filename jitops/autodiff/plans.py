@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jitops._core.kinds import TORCH, Array, detach, is_recorded
+from jitops._core.kinds import CUPY, TORCH, Array, detach, is_recorded
 from jitops._core.replay import (
     Body,
     Call,
@@ -23,16 +23,12 @@ from jitops._core.replay import (
     buffers_in,
     with_arrays,
 )
-from jitops._core.sketch import Recording, Unrecordable
+from jitops._core.sketch import CheckFailed, Recording, Unrecordable
 from jitops.autodiff.primitive import Primitive
 from jitops.autodiff.tape import Leaf, backpropagate, overwrites, reachable
 from jitops.autodiff.torch_bridge import Versions, graph_is_kept
 from jitops.autodiff.transforms import vjp
 from jitops.autodiff.variable import source_of, traced
-
-
-class _CheckFailed(Exception):
-    """The data is not what the plan was recorded for."""
 
 
 class _Passes:
@@ -71,22 +67,26 @@ class _Passes:
 
     def forward(self, addresses: list[int]) -> list[Array]:
         """The op's results, then what else the backward pass reads."""
-        if (made := self._forward.run(addresses)) is None:
-            raise _CheckFailed
-        return made
+        return self._forward.run(addresses)
 
     def backward(self, saved: Sequence[Array], seeds: Sequence[Array]) -> list[Array] | None:
         """`saved` is the arguments, what `forward` gave after the results, and the results read."""
         seeds = [*map(self._kind.laid_out, seeds, self._seeds)]
-        found = self._backward.run([*map(self._kind.address, (*saved, *seeds))])
-        return found and self.by_argument(found)
+        try:
+            return self.by_argument(
+                self._backward.run([*map(self._kind.address, (*saved, *seeds))])
+            )
+        except CheckFailed:
+            return None
 
     def by_argument(self, gradients: Sequence[Array]) -> list[Array]:
         supply = iter(gradients)
         return [next(supply) if has else None for has in self.has_gradient]
 
 
-def _for_variables(passes: _Passes, name: str) -> Replay:
+def _for_variables(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
+    passes = _Passes(body, call, values)
+
     def forward(*arrays: Array) -> tuple[Array, ...]:
         return tuple(passes.forward([x.data.ptr for x in arrays]))
 
@@ -115,7 +115,9 @@ def _for_variables(passes: _Passes, name: str) -> Replay:
     return replay
 
 
-def _for_tensors(passes: _Passes, strides: list[tuple[int, ...]]) -> Replay:
+def _for_tensors(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
+    passes, strides = _Passes(body, call, values), [x.stride() for x in call.arrays]
+
     def replay(call: Call) -> Any:
         if any(x.is_inference() for x in call.arrays):  # torch refuses to save one
             return None
@@ -164,20 +166,4 @@ def _function() -> Any:
     return JitopsPlan
 
 
-def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
-    passes = _Passes(body, call, values)
-    if call.kind is TORCH:
-        replay = _for_tensors(passes, [x.stride() for x in call.arrays])
-    else:
-        replay = _for_variables(passes, name)
-
-    def unless_a_check_fails(call: Call) -> Any:
-        try:
-            return replay(call)
-        except _CheckFailed:
-            return None
-
-    return unless_a_check_fails
-
-
-Plans.record_with_gradient = _record
+Plans.with_gradient |= {CUPY: _for_variables, TORCH: _for_tensors}

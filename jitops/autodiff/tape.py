@@ -18,6 +18,7 @@ import numpy as np
 
 from jitops._core.devices import device_name, name_failure
 from jitops._core.kinds import Array, Traced, as_array, detach, device_of, kind_of
+from jitops._core.layout import is_permuted_dense
 
 _numbers = itertools.count()
 
@@ -180,7 +181,9 @@ def backpropagate(
 
 def is_float(x: Any) -> bool:
     dtype = getattr(x, "dtype", None)
-    return dtype is not None and (dtype.kind == "f" or dtype.name == "bfloat16")
+    if dtype is None or dtype.kind in "biu":  # a dtype's name is slow to make
+        return False
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def _apply_rule(
@@ -252,8 +255,7 @@ def unshared(gradients: Iterable[Array], seeds: Iterable[Array]) -> list[Array]:
     results = []
     for x in gradients:
         if x is not None and not isinstance(x, Traced):
-            by_stride = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
-            whole = x.transpose(by_stride).flags.c_contiguous  # in any order of the axes
+            whole = is_permuted_dense(x)
             if owner(x) in taken or not whole or not getattr(x.flags, "writeable", True):
                 x = x.copy("K" if whole else "C")
             taken.add(owner(x))

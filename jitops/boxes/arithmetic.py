@@ -30,6 +30,7 @@ class Formula(NamedTuple):
     width: int = 4  # values in a box
     gives_box: bool = False  # four values, rather than one
     cost: int = 2  # in simple operations
+    if_ordered: Callable[..., Any] | None = None  # what `function` calls once corners are in order
 
 
 def compile_as(of: Any, body: Callable[..., Any], *targets: str) -> None:

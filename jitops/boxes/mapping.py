@@ -11,19 +11,22 @@ import numpy as np
 from jitops._core.broadcast import split
 from jitops._core.checks import common_shape
 from jitops._core.compile import Kernel, kernel
-from jitops._core.cuda import CudaKernel, busy_threads, cuda_kernel
+from jitops._core.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.dispatch import Variants
 from jitops._core.each import Each
 from jitops._core.kinds import Array, detach, is_recorded
 from jitops._core.layout import as_float, cast, dense, empty, float_dtype
+from jitops._core.loops import itself
+from jitops._core.scalar import like, lowest_bit
+from jitops._core.teams import power_of_two
 from jitops._core.threads import run_ranges
-from jitops._core.warp import thread_count, thread_index
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
 from jitops.boxes.arithmetic import Formula, i64, reader, u64
+from jitops.boxes.geometry import corners
 from jitops.boxes.gradients import gradients
 
-_STRIP = 16  # the most rows of the result that a CUDA thread fills from the boxes in its registers
+_STRIP = 32  # the most rows of the result that a CUDA thread fills from the boxes in its registers
 _PANEL = 2048  # columns whose boxes stay in the CPU's first cache
 
 
@@ -62,33 +65,44 @@ def _pairs_cpu(formula: Formula) -> Kernel:
 
 @functools.cache
 def _pairs_cuda(formula: Formula) -> CudaKernel:
-    function, width, read = formula.function, formula.width, reader(formula.width)
+    width, read, size = formula.width, reader(formula.width), BLOCK * formula.width
+    arrange, measure = (
+        (corners, formula.if_ordered) if formula.if_ordered else (itself, formula.function)
+    )
 
-    @cuda_kernel
-    def box_pairs(items: int, sizes: Any, a: Any, b: Any, options: Any, out: Any) -> None:
-        """A thread keeps four boxes of `b`, so that a box of `a` is read and ordered for four.
+    @cuda_kernel(min_blocks=4 if formula.if_ordered else 2)
+    def box_pairs(sizes: Any, a: Any, b: Any, offset: Any, out: Any) -> None:
+        """A block takes a tile: its rows' boxes are in shared memory, its columns' in registers.
 
-        They are a quarter of a row apart. Each store is then coalesced, however rows are aligned.
+        A thread's four columns are `lanes` apart, so stores coalesce however rows are aligned.
         """
-        n, m, strip, strips, quarter = sizes
-        item = thread_index()
-        while item < items:
-            line, j0 = split(item, quarter)
-            batch, top = split(line, strips)
-            # Past the end of a row, the last column is done again.
-            j1, j2 = min(j0 + quarter, m - 1), min(j0 + 2 * quarter, m - 1)
-            j3, first = min(j0 + 3 * quarter, m - 1), batch * m
-            b0, b1 = read(b, width * (first + j0), 1), read(b, width * (first + j1), 1)
-            b2, b3 = read(b, width * (first + j2), 1), read(b, width * (first + j3), 1)
-            i, end = batch * n + top * strip, batch * n + min(top * strip + strip, n)
-            while i < end:
-                box, row = read(a, width * i, 1), i * m
-                out[u64(row + j0)] = function(box, b0, options)
-                out[u64(row + j1)] = function(box, b1, options)
-                out[u64(row + j2)] = function(box, b2, options)
-                out[u64(row + j3)] = function(box, b3, options)
-                i += 1
-            item += thread_count()
+        n, m, height, lanes, across, down = sizes
+        rows = cuda.shared.array(size, a.dtype, alignment=16)
+        thread, offset = i64(cuda.threadIdx.x), like(a[0], offset)
+        line, left = split(i64(cuda.blockIdx.x), across)
+        batch, top = split(line, down)
+        first, count = batch * n + top * height, min(height, n - top * height)
+        if thread < count:
+            box = arrange(read(a, width * (first + thread), 1))
+            for k in range(width):
+                rows[width * thread + k] = box[k]
+        i, lane = split(thread, lanes)
+        j, base, last = 4 * lanes * left + lane, batch * m, m - 1
+        b0 = arrange(read(b, width * (base + min(j, last)), 1))
+        b1 = arrange(read(b, width * (base + min(j + lanes, last)), 1))
+        b2 = arrange(read(b, width * (base + min(j + 2 * lanes, last)), 1))
+        b3 = arrange(read(b, width * (base + min(j + 3 * lanes, last)), 1))
+        cuda.syncthreads()
+        while i < count and j < m:
+            box, at = read(rows, width * i, 1), (first + i) * m + j
+            out[u64(at)] = measure(box, b0, offset)
+            if j + lanes < m:
+                out[u64(at + lanes)] = measure(box, b1, offset)
+            if j + 2 * lanes < m:
+                out[u64(at + 2 * lanes)] = measure(box, b2, offset)
+            if j + 3 * lanes < m:
+                out[u64(at + 3 * lanes)] = measure(box, b3, offset)
+            i += BLOCK >> lowest_bit(lanes)
 
     return box_pairs
 
@@ -103,11 +117,12 @@ def _pairs(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> No
 @_pairs.defcuda
 def _pairs_on_cuda(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> None:
     n, m = out.shape[-2:]
+    lanes = min(BLOCK, power_of_two(-(-m // 4)))
     strip = min(max(out.size // (8 * busy_threads()), 1), _STRIP)
-    sizes = n, m, strip, -(-n // strip), -(-m // 4)
-    items = math.prod(out.shape[:-2]) * sizes[3] * sizes[4]
-    args = dense(a).ravel(), dense(b).ravel(), options, out.ravel()
-    _pairs_cuda(formula).cover(items, items, sizes, *args)
+    height = min(BLOCK, strip * BLOCK // lanes)
+    tiles = -(-m // (4 * lanes)), -(-n // height)
+    args = (n, m, height, lanes, *tiles), dense(a).ravel(), dense(b).ravel(), options, out.ravel()
+    _pairs_cuda(formula).launch(math.prod(out.shape[:-2] + tiles), BLOCK, *args)
 
 
 @primitive

@@ -21,9 +21,13 @@ def _area(box: Any, _: Any, offset: Any) -> Any:
     return area(corners(box), like(box[0], offset))
 
 
-_AREA, _INTERSECTION = Formula(_area), Formula(either_way(intersection))
+def _upright(measure: Any) -> Formula:
+    return Formula(either_way(measure), if_ordered=measure)
+
+
+_AREA, _INTERSECTION = Formula(_area), _upright(intersection)
 _ROTATED = Formula(rotated_iou, width=5, cost=16)
-_METRICS = {name: Formula(either_way(function)) for name, function in METRICS.items()}
+_METRICS = {name: _upright(function) for name, function in METRICS.items()}
 
 
 def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -> Array:

@@ -257,4 +257,4 @@ def dropout(x: Array, p: float = 0.5, *, training: bool = True, rng: Any = None)
     p, x = as_real("p", p, 0, 1), as_float(x)
     if not as_bool("training", training) or p == 0:
         return x.copy()
-    return _dropped(x, key=new_key(rng), p=p)
+    return _dropped(x, key=new_key(rng, x), p=p)

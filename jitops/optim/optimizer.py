@@ -12,6 +12,7 @@ import numpy as np
 
 from jitops._core.checks import as_finite, as_positive
 from jitops._core.compile import rule
+from jitops._core.interop import refuse_capture
 from jitops._core.kinds import Array, array_module, detach, device_of
 from jitops._core.layout import cast
 from jitops._core.loops import sum_rule
@@ -111,6 +112,8 @@ class Optimizer(abc.ABC):
             parameter's ``grad`` is used.
         """
         pairs, rate = self._pairs(grads), self.current_lr
+        for device in {pair.device for pair in pairs.values()}:
+            refuse_capture("an optimizer's step count and rate", device)
         self._advance(pairs, rate)
         self._steps += 1
 

@@ -64,7 +64,7 @@ def pick(probs: Array, rng: Any, check: bool) -> Array:
     out, flat, n = empty(probs, probs.shape[:-1], np.int64), _flat(probs), probs.shape[-1]
     if check and not all(run_ranges(_are_distributions, out.size, flat.size, flat, n)):
         _require_distributions(probs)
-    run_ranges(_pick_in_rows, out.size, flat.size * 8, out.ravel(), flat, n, new_key(rng))
+    run_ranges(_pick_in_rows, out.size, flat.size * 8, out.ravel(), flat, n, new_key(rng, probs))
     return out
 
 
@@ -78,7 +78,7 @@ def _pick_cuda(probs: Array, rng: Any, check: bool) -> Array:
     if check:
         _require_distributions(probs)
     keys = empty(probs, probs.shape, float_dtype(probs.dtype))
-    _perturb_probability.run(keys.size, 30, keys.ravel(), _flat(probs), new_key(rng))
+    _perturb_probability.run(keys.size, 30, keys.ravel(), _flat(probs), new_key(rng, probs))
     return cast(keys.argmax(-1), np.int64)
 
 

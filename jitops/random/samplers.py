@@ -80,7 +80,7 @@ def plackett_luce(
     temperature = as_positive("temperature", temperature)
     if as_bool("check", check):
         refuse_where("scores", scores, scores != scores, "not be NaN")
-    return rank(scores, temperature, new_key(rng))
+    return rank(scores, temperature, new_key(rng, scores))
 
 
 @Each
@@ -118,8 +118,8 @@ def add_noise(x: Array, sigma: Array, *, rng: Any = None) -> Array:
     x = as_float(x)
     if isinstance(sigma, int | float):
         sigma = as_finite("sigma", sigma, 0)
-        return _noisy(x, key=new_key(rng), sigma=sigma)
+        return _noisy(x, key=new_key(rng, x), sigma=sigma)
     require_broadcast("sigma", sigma.shape, x.shape)
     zeros = empty(x, x.shape, x.dtype)
     zeros.fill(0)
-    return as_array(x + cast(sigma, x.dtype) * _noisy(zeros, key=new_key(rng), sigma=1.0))
+    return as_array(x + cast(sigma, x.dtype) * _noisy(zeros, key=new_key(rng, x), sigma=1.0))

@@ -133,7 +133,7 @@ def _joining(rows: int, width: int) -> tuple[CudaKernel, CudaKernel]:
 
     @cuda_kernel(min_blocks=4)
     def join_tiles(planes: Any, parent: Any, numbers: Any, shift: int, how: Any) -> None:
-        """A `shift` of 1 says that each pair of elements has at most one head. It doubles a tile."""
+        """A `shift` of 1, for at most one head in each pair of elements, doubles a tile."""
         links = cuda.shared.array((rows, width), np.int64)
         near = cuda.shared.array(_TILE_NODES, np.uint32)
         word, values, by_value = thread_index(), how[0], how[3]

@@ -83,9 +83,11 @@ def shifted_batch(xs: Any, shift: Any) -> Any:
         for k in range(n):
             centre += f32(xs[k])
         centre *= f32(1 / n)
-        for k in range(n):
-            d = f32(xs[k]) - centre
-            near, scatter = near + d, scatter + d * d
+        for k in range(n // 4):  # in fours, so that one large square absorbs few roundings
+            a, b = f32(xs[4 * k]) - centre, f32(xs[4 * k + 1]) - centre
+            c, d = f32(xs[4 * k + 2]) - centre, f32(xs[4 * k + 3]) - centre
+            near += (a + b) + (c + d)
+            scatter += (a * a + b * b) + (c * c + d * d)
         if f32(1e-30) < scatter < f32(1e37):
             gap = f64(centre) - shift
             linear = f64(near) + n * gap

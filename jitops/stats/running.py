@@ -12,6 +12,7 @@ from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
 from jitops._core.dispatch import eagerly, to_device
 from jitops._core.each import Each
+from jitops._core.interop import refuse_capture
 from jitops._core.kinds import Array, array_module, device_of
 from jitops._core.layout import dense, filled
 from jitops.stats.arrange import reduction
@@ -122,6 +123,7 @@ class RunningMoments:
         if x is None:
             raise TypeError(f"{name} must be an array or a number, got None")
         with Boundary([(name, x), ("weights", weights)]) as boundary:
+            refuse_capture("the state of running moments", boundary.device)
             x = boundary.take(name, x, Role.CONSTANT)
             weights = boundary.take("weights", weights, Role.CONSTANT)
             axes = as_axes(self._axis, x.ndim)

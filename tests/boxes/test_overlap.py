@@ -1,5 +1,6 @@
 import functools
 import re
+import tracemalloc
 
 import numba
 import numpy as np
@@ -10,7 +11,8 @@ import jitops as jo
 from jitops._core.cuda import cuda as threads
 from jitops._core.cuda import cuda_kernel
 from jitops._core.layout import TooLargeError
-from jitops.boxes import mapping
+from jitops.boxes import geometry, mapping
+from jitops.boxes.mapping import columns_of
 from tests import support
 from tests.boxes import reference
 from tests.boxes.reference import published, rotated_scene, scene
@@ -178,3 +180,41 @@ def test_aligned_rows_that_broadcast_beyond_the_memory_are_refused():
     boxes = np.zeros((10**6, 4), np.float32)
     with pytest.raises(TooLargeError):
         jo.box_iou(boxes[:, None], boxes, aligned=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (300, 3), (3, 1030), (2, 9, 33)])
+def test_pairs_in_any_tiling(device, shape, rng):
+    *batch, n, m = shape
+    a, b = (rng.integers(0, 9, (*batch, k, 4)).astype(np.float32) for k in (n, m))
+    want = device.call(jo.box_iou, a[..., :, None, :], b[..., None, :, :], aligned=True)
+    np.testing.assert_array_equal(device.call(jo.box_iou, a, b), want)
+
+
+@pytest.mark.parametrize("metric", ["iou", "ios", "giou", "diou", "ciou"])
+def test_the_gradient_kernel_agrees_with_the_tape_at_ties(device, metric, rng):
+    """Whole numbers give equal, touching, nested and empty boxes."""
+    a, b = (rng.integers(0, 4, (2, n, 4)).astype(float) for n in (3, 70))
+    g = rng.normal(size=(2, 3, 70))
+
+    def gradients(a, b, g):
+        return jo.vjp(lambda a, b: jo.box_iou(a, b, metric=metric), a, b)[1](g)
+
+    def on_the_tape(a, b):
+        columns = (columns_of(x) for x in (a[:, :, None], b[:, None]))
+        return geometry.either_way(geometry.METRICS[metric])(*columns, 0)[..., 0]
+
+    with np.errstate(all="ignore"):
+        want = jo.vjp(on_the_tape, a, b)[1](g)
+    for got, expected in zip(device.call(gradients, a, b, g), want, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-12)
+
+
+def test_the_gradient_of_all_pairs_needs_no_scratch(rng):
+    a, b = rng.random((2, 600, 4), np.float32)
+    g, (_, pull_back) = np.ones((600, 600), np.float32), jo.vjp(jo.box_iou, a, b)
+    pull_back(g)
+    tracemalloc.start()
+    pull_back(g)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * (a.nbytes + b.nbytes)

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 import jitops as jo
-from jitops._core import cuda as launching
-from jitops._core import layout
+from jitops._core import cubins, layout
 from jitops._core.boundary import Role
 from jitops._core.dispatch import op
 
@@ -136,9 +135,9 @@ def test_to_device_and_get_array_module(cuda):
 
 
 def test_a_missing_compiler_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "numba_cuda", None)
+    monkeypatch.setitem(sys.modules, "_numba_cuda_redirector", None)
     with pytest.raises(ImportError, match="numba-cuda.*cuda12"):
-        launching.compiler.__wrapped__()
+        cubins.compiler.__wrapped__()
 
 
 def test_dense_does_not_copy_a_read_only_array():

@@ -1,5 +1,6 @@
 """Living with torch, JAX and CuPy on one GPU: memory, streams and graphs."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -100,6 +101,29 @@ def test_an_op_that_does_not_wait_is_captured_in_a_graph(case, torch, rng):
     graph.replay()
     on_host = tree.map_leaves(lambda y: y.cpu().numpy() if torch.is_tensor(y) else y, result)
     assert_matches(case, on_host, args, "float32")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jo.nn.dropout(x, rng=np.random.default_rng(0)),
+        lambda x: jo.random.add_noise(x, 1.0),
+        lambda x: jo.random.categorical(x, check=False),
+        lambda x: jo.optim.Adam([x], 0.1).step([x + 1]),
+        lambda x: jo.RunningMoments().update(x),
+    ],
+)
+def test_what_a_graph_would_freeze_is_refused(cuda, call, monkeypatch):
+    x = cuda.put(np.ones(4))
+    call(x), x + 1
+    if cuda.simulated:
+        monkeypatch.setattr(cuda.xp.cuda.runtime, "streamIsCapturing", lambda stream: True)
+    with contextlib.ExitStack() as stack:
+        if not cuda.simulated:
+            stream = stack.enter_context(cuda.xp.cuda.Stream(non_blocking=True))
+            stream.begin_capture(), stack.callback(stream.end_capture)
+        with pytest.raises(RuntimeError, match="a CUDA graph would replay"):
+            call(x)
 
 
 @pytest.mark.real_gpu
@@ -207,4 +231,5 @@ def test_a_result_lives_until_jax_has_read_it(on_jax_gpu):
 def test_matrices_can_be_multiplied(cuda):
     layer, x = jo.nn.Linear(3, 2, rng=0), np.ones((4, 3), np.float32)
     want = jo.stop_gradient(layer(x))
-    np.testing.assert_allclose(cuda.get(layer.to_device("cuda")(cuda.put(x))), want, rtol=1e-5)
+    layer.to("cuda")
+    np.testing.assert_allclose(cuda.get(layer(cuda.put(x))), want, rtol=1e-5)

@@ -96,6 +96,7 @@ cuda = SimpleNamespace(
         CUDARuntimeError=RuntimeError,
         memsetAsync=lambda ptr, value, size, stream: ctypes.memset(ptr, value, size),
         memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
+        streamIsCapturing=lambda stream: False,
         streamSynchronize=lambda stream: _wait(),
     ),
 )
