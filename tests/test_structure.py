@@ -2,6 +2,9 @@
 
 import ast
 import graphlib
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -119,3 +122,20 @@ def test_after_precompile_first_calls_compile_nothing():
 def test_precompile_refuses(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         jo.precompile(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "status", "lines"),
+    [
+        (["--simulate", "test_templates and bit_counts"], 0, ["tests     passed", "2 passed"]),
+        (["--simulate", "and and"], 1, ["tests     FAILED", "races     skipped: it needs a GPU"]),
+        ([], 1, ["FAILED: no GPU can be used", "off: no CUDA device"]),
+    ],
+)
+def test_the_gpu_report(arguments, status, lines, tmp_path):
+    command = [sys.executable, ROOT / "tasks.py", "gpu", *arguments, "--jobs=1", "--report=out.txt"]
+    settings = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "JITOPS_TEST_CUDA": "python"}
+    assert subprocess.run(command, cwd=tmp_path, env=settings, check=False).returncode == status
+    report = (tmp_path / "out.txt").read_text()
+    assert all(line in report for line in [jo.__version__, *lines]), report
