@@ -100,7 +100,7 @@ def main():
         start, outcome = time.perf_counter(), f"skipped: it needs {lacking}"
         if not lacking:
             status, output = run(command, MINUTES / options.jobs, **settings)
-            unmatched = status == NOTHING_MATCHED or "no tests ran" in output[-200:]
+            unmatched = status == NOTHING_MATCHED
             outcome = "skipped: nothing matches" if unmatched else "FAILED" if status else "passed"
             details.append(f"== {name}\n{output}")
         summary.append(f"{name:10}{outcome} ({time.perf_counter() - start:.0f} s)")
