@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from jitops import (
+    _pickling,
     autodiff,
     boxes,
     losses,
@@ -15,8 +16,8 @@ from jitops import (
     schedules,
     stats,
 )
-from jitops._core.dispatch import get_array_module, to_device
-from jitops._core.threads import get_num_threads, set_num_threads
+from jitops._core.calls.op import get_array_module, to_device
+from jitops._core.jit.threads import get_num_threads, set_num_threads
 from jitops._precompile import precompile
 from jitops.autodiff import *  # noqa: F403
 from jitops.boxes import *  # noqa: F403
@@ -52,6 +53,8 @@ __all__ += boxes.__all__
 __all__ += regions.__all__
 __all__ += scatter.__all__
 __all__ += stats.__all__
+_pickling.publish(__name__)
+_pickling.keep_old_paths()
 
 
 def __getattr__(name: str) -> object:

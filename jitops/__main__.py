@@ -9,8 +9,9 @@ import sys
 import tempfile
 
 import jitops
-from jitops._core import cubins, devices
-from jitops._core.cache import cache_dir
+from jitops._core import devices
+from jitops._core.jit import cubins
+from jitops._core.jit.cache import cache_dir
 from jitops._precompile import FAMILIES
 
 _PACKAGES = (

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.calls.op import to_device
 from jitops._core.checks import one_of
 from jitops._core.devices import parse_device
-from jitops._core.dispatch import to_device
 
 FAMILIES = ("boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random")
 

@@ -4,6 +4,7 @@ Rules check nothing. They are plain Python functions too.
 """
 
 from jitops import boxes, losses, schedules
+from jitops._pickling import publish as _publish
 from jitops.boxes.rules import *  # noqa: F403
 from jitops.losses.rules import *  # noqa: F403
 from jitops.schedules.rules import *  # noqa: F403
@@ -12,3 +13,4 @@ __all__ = []
 __all__ += boxes.rules.__all__
 __all__ += losses.rules.__all__
 __all__ += schedules.rules.__all__
+_publish(__name__)

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jitops._core import compile as compiling
-from jitops._core import interop, kinds, replay
-from jitops._core.fingerprint import OpaqueError
+from jitops._core.arrays import gpu_interop, kinds
+from jitops._core.calls import replay
+from jitops._core.jit import compile as compiling
+from jitops._core.jit.fingerprint import OpaqueError
 from tests.support import Device, gpu
 
 settings.register_profile(
@@ -44,8 +45,8 @@ def tensor_on(device, monkeypatch):
     torch = pytest.importorskip("torch")
     if device.simulated:
         monkeypatch.setattr(type(kinds.TORCH), "device", lambda self, x: 0)
-        monkeypatch.setattr(interop, "torch_device", lambda index: torch.device("cpu"))
-        monkeypatch.setattr(interop, "torch_stream", lambda index: 1)
+        monkeypatch.setattr(gpu_interop, "torch_device", lambda index: torch.device("cpu"))
+        monkeypatch.setattr(gpu_interop, "torch_stream", lambda index: 1)
     return functools.partial(torch.tensor, device="cpu" if device.simulated else device.name)
 
 
@@ -76,7 +77,7 @@ def _own_kernels_are_cacheable(monkeypatch):
             return original(function, *extra)
         except OpaqueError as error:
             name = function.__module__
-            if name.startswith("jitops") and not name.endswith((".loops", ".ufunc")):
+            if name.startswith("jitops") and not name.endswith((".elementwise", ".ufunc")):
                 pytest.fail(f"{name}.{function.__name__}: {error}")
             raise
 

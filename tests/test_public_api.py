@@ -4,6 +4,7 @@ After adding to the API, run ``python -m tests.test_public_api`` and commit the 
 that changes or goes is a break, unless it only gains optional parameters.
 """
 
+import ast
 import functools
 import importlib
 import inspect
@@ -63,7 +64,10 @@ def test_names_and_signatures_are_as_listed():
 def test_every_export_has_a_row_in_the_table_of_cases():
     elsewhere = covered_elsewhere()
     for name, file in elsewhere.items():
-        assert (ROOT / "tests" / file.removeprefix("tests/")).exists(), name
+        tests = ast.parse((ROOT / "tests" / file.removeprefix("tests/")).read_text())
+        used = {getattr(node, "attr", getattr(node, "id", None)) for node in ast.walk(tests)}
+        used |= {node.value for node in ast.walk(tests) if isinstance(node, ast.Constant)}
+        assert used & {name.rpartition(".")[2], "__all__"}, f"{file} does not use {name}"
     covered = {case.op for case in all_cases()} | elsewhere.keys()
     names = {name.removeprefix("jitops.") for name in exports() if ".compat." not in name}
     assert sorted(names - covered) == []

@@ -137,6 +137,11 @@ def test_functions_and_classes():
     ] == []
 
 
+def test_new_pickles_use_public_names():
+    modules = {name.rpartition(".")[0] for name in NAMES}
+    assert {public(name).__module__ for name in NAMES} <= modules
+
+
 @pytest.mark.parametrize("name", PICKLES)
 def test_objects(name):
     look = objects()[name][1]

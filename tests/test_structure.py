@@ -12,7 +12,7 @@ import jitops as jo
 from tests.support import ROOT, run_python
 
 LAYERS = [
-    {"_core"},
+    {"_core", "_pickling"},
     {"autodiff"},
     {"boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random"},
     {"compat", "dask", "nn", "optim", "state", "checkpoint", "rules", "_precompile"},
@@ -48,7 +48,7 @@ def test_imports_point_down_or_sideways_with_no_cycle():
 @pytest.mark.parametrize(
     ("library", "allowed"),
     [
-        ("numba.cuda", ["jitops/_core/cubins.py"]),
+        ("numba.cuda", ["jitops/_core/jit/cubins.py"]),
         ("cupy", ["jitops/_core/devices.py"]),
         ("torch", []),
         ("jax", []),
@@ -128,7 +128,7 @@ def test_precompile_refuses(options):
 @pytest.mark.parametrize(
     ("arguments", "status", "lines"),
     [
-        (["--simulate", "test_templates and bit_counts"], 0, ["tests     passed", "2 passed"]),
+        (["--simulate", "test_loops and bit_counts"], 0, ["tests     passed", "2 passed"]),
         (["--simulate", "and and"], 1, ["tests     FAILED", "races     skipped: it needs a GPU"]),
         ([], 1, ["FAILED: no GPU can be used", "off: no CUDA device"]),
     ],

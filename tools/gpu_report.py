@@ -63,7 +63,11 @@ def steps(options, folder):
     yield "tests", lacks_tools, tests, {"OMP_NUM_THREADS": "2"}
 
     sanitizer = shutil.which("compute-sanitizer")
-    files = "tests/test_cases.py", "tests/boxes/test_nms.py", "tests/regions/test_label.py"
+    files = (
+        "tests/test_cases.py",
+        "tests/boxes/suppression/test_greedy.py",
+        "tests/regions/test_labeling.py",
+    )
     watched = pytest(*files, matching=[pattern, "not test_cases or (test_values and float32)"])
     checked = [sanitizer, "--error-exitcode=1", "--report-api-errors=no", *watched]
     lacks = lacks_gpu or lacks_tools or (not sanitizer and "compute-sanitizer")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
+from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.checks import as_int, as_positive, as_real
-from jitops._core.kinds import Array, array_module, detach
 from jitops.autodiff.tape import is_float
 from jitops.autodiff.transforms import stop_gradient, vjp
 from jitops.autodiff.variable import no_grad, plain

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitops._core.kinds import Traced, detach
+from jitops._core.arrays.kinds import Traced, detach
 from jitops._core.tree import map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])

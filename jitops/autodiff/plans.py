@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jitops._core.kinds import CUPY, TORCH, Array, detach, is_recorded
-from jitops._core.replay import (
+from jitops._core.arrays.kinds import CUPY, TORCH, Array, detach, is_recorded
+from jitops._core.calls.replay import (
     Body,
     Call,
     Plan,
@@ -23,7 +23,7 @@ from jitops._core.replay import (
     buffers_in,
     with_arrays,
 )
-from jitops._core.sketch import CheckFailed, Recording, Unrecordable
+from jitops._core.calls.sketch import CheckFailed, Recording, Unrecordable
 from jitops.autodiff.primitive import Primitive
 from jitops.autodiff.tape import Leaf, backpropagate, overwrites, reachable
 from jitops.autodiff.torch_bridge import Versions, graph_is_kept

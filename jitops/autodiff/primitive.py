@@ -12,10 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
-from jitops._core.compile import built_once
-from jitops._core.dispatch import Variants, eagerly
-from jitops._core.kinds import NOT_ARRAYS, READY_ON_HOST, Traced, is_native, is_ready, ready_on_gpu
+from jitops._core.arrays.kinds import (
+    NOT_ARRAYS,
+    READY_ON_HOST,
+    Traced,
+    is_native,
+    is_ready,
+    ready_on_gpu,
+)
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.op import Variants, eagerly
+from jitops._core.jit.compile import built_once
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced
 

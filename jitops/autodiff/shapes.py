@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module, detach, device_of
+from jitops._core.arrays.layout import cast
+from jitops._core.calls.op import to_device
 from jitops._core.checks import as_axes, as_axis
 from jitops._core.devices import device_name
-from jitops._core.dispatch import to_device
-from jitops._core.kinds import Array, array_module, detach, device_of
-from jitops._core.layout import cast
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.variable import plain

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from jitops._core import scalar
-from jitops._core.compile import rule
+from jitops._core.jit.compile import rule
+from jitops._core.rules import scalar
 from jitops.autodiff.arithmetic import UFUNC_RULES, WHERE_RULES
 
 _SOURCE: dict[Any, str] = {

@@ -16,9 +16,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, kind_of
+from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.devices import device_name, name_failure
-from jitops._core.kinds import Array, Traced, as_array, detach, device_of, kind_of
-from jitops._core.layout import is_permuted_dense
 
 _numbers = itertools.count()
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jitops._core import tree
-from jitops._core.boundary import Boundary
-from jitops._core.kinds import TORCH, Array, detach, is_native
+from jitops._core.arrays.kinds import TORCH, Array, detach, is_native
+from jitops._core.calls.boundary import Boundary
 from jitops.autodiff.tape import Leaf, backpropagate, reachable, replay, unshared
 from jitops.autodiff.variable import Variable, recording, setting, source_of, traced
 

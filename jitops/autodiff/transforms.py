@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.kinds import Array, constant, detach, kind_of
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.op import eagerly
 from jitops._core.checks import as_bool, as_int
-from jitops._core.dispatch import eagerly
-from jitops._core.kinds import Array, constant, detach, kind_of
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.tape import Leaf, backpropagate, is_float, reachable, unshared
 from jitops.autodiff.variable import recording, seed_for, setting, source_of, traced, transforming

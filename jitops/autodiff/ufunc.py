@@ -14,14 +14,14 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.registry import cpu_target
 
-from jitops._core.boundary import Boundary, Role, is_plain
+from jitops._core.arrays.kinds import Array, Traced, kind_of
+from jitops._core.arrays.layout import cast, float_dtype
+from jitops._core.calls.boundary import Boundary, Role, is_plain
+from jitops._core.calls.op import eagerly, to_device
 from jitops._core.checks import common_shape
-from jitops._core.compile import built_once, kernel, rule
-from jitops._core.dispatch import eagerly, to_device
-from jitops._core.fingerprint import attributes_read, globals_read, is_versioned
-from jitops._core.kinds import Array, Traced, kind_of
-from jitops._core.layout import cast, float_dtype
-from jitops._core.loops import map_rule
+from jitops._core.jit.compile import built_once, kernel, rule
+from jitops._core.jit.fingerprint import attributes_read, globals_read, is_versioned
+from jitops._core.loops.elementwise import map_rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.autodiff.transforms import vjp

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
-from jitops._core.kinds import Array, Traced, as_array, detach
+from jitops._core.arrays.kinds import Array, Traced, as_array, detach
+from jitops._core.calls.boundary import Boundary, Role
 from jitops.autodiff.operators import ArrayMethods
 from jitops.autodiff.tape import Leaf, Source, backpropagate, is_float, reachable, unshared
 

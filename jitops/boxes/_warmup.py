@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jitops import boxes as ops
-from jitops.boxes.nms_cpu import FEW
-from jitops.boxes.ranking_cuda import TILE
-from jitops.boxes.tree import NO_GROUPS, UNSORTED_UP_TO, lay_out, share_out
+from jitops.boxes.suppression.kernels.nms_cpu import FEW
+from jitops.boxes.suppression.kernels.ranking_cuda import TILE
+from jitops.boxes.suppression.kernels.tree_cpu import NO_GROUPS, UNSORTED_UP_TO, lay_out, share_out
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import as_float, cast, float_dtype, require_memory
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_positive
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import as_float, cast, float_dtype, require_memory
 from jitops.boxes.arguments import as_boxes, as_offset
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import dense
 from jitops._core.checks import as_int
-from jitops._core.kinds import Array
-from jitops._core.layout import dense
 
 _FLOAT32, _FLOAT64, _INT64 = map(np.dtype, (np.float32, np.float64, np.int64))
 _FLOAT32_LIMIT = float(np.finfo(np.float32).max)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, one_of
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
-from jitops._core.scalar import like
+from jitops._core.jit.compile import rule
+from jitops._core.rules.scalar import like
 from jitops.boxes.arguments import as_boxes, as_offset
-from jitops.boxes.arithmetic import Formula
-from jitops.boxes.geometry import METRICS, area, corners, either_way, intersection
-from jitops.boxes.mapping import apply
-from jitops.boxes.rotated import rotated_iou
+from jitops.boxes.formulas.mapping import apply
+from jitops.boxes.formulas.rotated import rotated_iou
+from jitops.boxes.formulas.steps import Formula
+from jitops.boxes.formulas.upright import METRICS, area, corners, either_way, intersection
 
 
 @rule

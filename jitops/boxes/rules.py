@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitops._core.compile import rule
-from jitops._core.scalar import like
-from jitops.boxes import geometry
-from jitops.boxes.arithmetic import real
+from jitops._core.jit.compile import rule
+from jitops._core.rules.scalar import like
+from jitops.boxes.formulas import upright
+from jitops.boxes.formulas.steps import real
 
 __all__ = ["iou"]
 
 
 @rule
 def _floats(box: Any) -> Any:
-    return geometry.corners((real(box[0]), real(box[1]), real(box[2]), real(box[3])))
+    return upright.corners((real(box[0]), real(box[1]), real(box[2]), real(box[3])))
 
 
 @rule
@@ -38,4 +38,4 @@ def iou(a: Any, b: Any, offset: int = 0) -> float:
     0.5
     """
     first = _floats(a)
-    return geometry.iou(first, _floats(b), like(first[0], offset))
+    return upright.iou(first, _floats(b), like(first[0], offset))

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.kinds import Array, device_of
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.transfer import moved, unshared_copy
 from jitops._core.checks import refuse_where
-from jitops._core.kinds import Array, device_of
-from jitops._core.transfer import moved, unshared_copy
 from jitops.autodiff import stop_gradient
 
 Pattern = tuple[int | None, ...] | None

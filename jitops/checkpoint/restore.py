@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, kind_of
+from jitops._core.calls.transfer import moved, replacement
 from jitops._core.devices import parse_device
-from jitops._core.kinds import Array, kind_of
-from jitops._core.transfer import moved, replacement
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.checkpoint.read import read_file

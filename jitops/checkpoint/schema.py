@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from jitops._core.kinds import Array, kind_of
-from jitops._core.transfer import to_host
+from jitops._core.arrays.kinds import Array, kind_of
+from jitops._core.calls.transfer import to_host
 from jitops.checkpoint.protocol import has_state
 
 VERSION = 1

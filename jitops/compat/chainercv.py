@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import float_dtype
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_real
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
-from jitops._core.layout import float_dtype
 from jitops.boxes import box_iou, decode_boxes, nms
 from jitops.boxes.arguments import as_box_list, as_boxes
 from jitops.boxes.transforms import collapse_flipped, encode

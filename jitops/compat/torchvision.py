@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from jitops import boxes as ops
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import as_float, cast
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, as_real, one_of
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import as_float, cast
-from jitops.boxes import geometry
 from jitops.boxes.arguments import as_box_list, as_boxes, one_per_box
-from jitops.boxes.arithmetic import ratio
-from jitops.boxes.mapping import columns_of
+from jitops.boxes.formulas import upright
+from jitops.boxes.formulas.mapping import columns_of
+from jitops.boxes.formulas.steps import ratio
 from jitops.boxes.transforms import collapse_flipped
 
 __all__ = [
@@ -197,16 +197,16 @@ def _penalized(metric: str, boxes1: Array, boxes2: Array, eps: float, *, pairwis
     if pairwise:
         first, second = first[..., :, None, :], second[..., None, :, :]
     a, b = columns_of(first), columns_of(second)
-    union = geometry.area(a, 0) + geometry.area(b, 0) - shared
+    union = upright.area(a, 0) + upright.area(b, 0) - shared
     value = iou = ratio(shared, union if pairwise else union + eps)
     if metric == "giou":
-        around = geometry.area(geometry.hull(a, b), 0)
+        around = upright.area(upright.hull(a, b), 0)
         value = iou - ratio(around - union, around + eps)
     else:
-        between, across = geometry.distances(a, b, 0)
+        between, across = upright.distances(a, b, 0)
         value = iou - ratio(between, across + eps)
     if metric == "ciou":
-        v = geometry.aspect_gap(a, b, 0)
+        v = upright.aspect_gap(a, b, 0)
         value = value - detach(ratio(v, 1 - iou + v + eps)) * v
     return _float_result(value[..., 0], boxes1, boxes2)
 

@@ -8,6 +8,7 @@ try:
 except ImportError as error:
     raise ImportError('jitops.dask needs Dask: install jitops with its "dask" extra') from error
 
+from jitops._pickling import publish as _publish
 from jitops.dask.labeling import label
 from jitops.dask.regions import region_stats, remove_small_regions
 from jitops.dask.segments import (
@@ -42,3 +43,4 @@ __all__ = [
     "segment_sum",
     "segment_var",
 ]
+_publish(__name__)

@@ -12,10 +12,10 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import TaskRef
 
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.kinds import Array, array_module, as_array
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.transfer import moved
 from jitops._core.devices import CPU
-from jitops._core.kinds import Array, array_module, as_array
-from jitops._core.transfer import moved
 
 Shape = tuple[int, ...]
 Chunks = Sequence[Sequence[float]]

@@ -14,8 +14,8 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
-from jitops._core.kinds import Array
-from jitops._core.threads import single_threaded
+from jitops._core.arrays.kinds import Array
+from jitops._core.jit.threads import single_threaded
 from jitops.dask.arguments import Chunks, blocks
 from jitops.dask.reread import SUMMARIES, first, rereading
 

@@ -14,15 +14,15 @@ from dask.task_spec import TaskRef
 from numpy.typing import DTypeLike
 
 from jitops import regions
+from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.checks import as_axes
-from jitops._core.kinds import Array, array_module
 from jitops.dask.arguments import Block, Shape, as_inputs, blocks, chunked, meta_like, on_host
 from jitops.dask.graph import Call, Graph
 from jitops.dask.numbering import Numbers, join, paint, rank_slab
 from jitops.dask.seams import Job, crossings, stitch, survey
-from jitops.regions.links import Step, rank_of, steps_of, steps_within
-from jitops.regions.numbering import dtype_for
-from jitops.regions.words import as_background
+from jitops.regions.bits.planes import as_background
+from jitops.regions.labeling.links import Step, rank_of, steps_of, steps_within
+from jitops.regions.labeling.numbering import dtype_for
 
 
 def _counts(numbers: Numbers, shape: Shape, meta: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.kinds import Array, as_array
+from jitops._core.arrays.kinds import Array, as_array
 from jitops.dask.arguments import Shape
 
 _FAR = 2.0**16  # a squared mean of this many variances costs a merge 8 of its 53 bits

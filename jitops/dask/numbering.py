@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.compile import kernel, rule
-from jitops._core.kinds import Array, array_module
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.compile import kernel, rule
 from jitops.dask.seams import Job, Ledger, as_stack, pieces_of
-from jitops.regions.numbering import dtype_for
+from jitops.regions.labeling.numbering import dtype_for
 from jitops.scatter import gather
 
 

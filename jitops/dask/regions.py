@@ -11,19 +11,19 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from jitops import regions as in_memory
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_real, require_integers
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
 from jitops.dask import tables
 from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, meta_like
 from jitops.dask.graph import Graph
 from jitops.dask.merges import finished
 from jitops.dask.tables import Table
-from jitops.regions.geometry import paint
-from jitops.regions.runs import runs_of
-from jitops.regions.slots import exact_ids, places_in
-from jitops.regions.table import check_labels
+from jitops.regions.measure.geometry import paint
+from jitops.regions.measure.properties import check_labels
+from jitops.regions.measure.runs import runs_of
+from jitops.regions.measure.slots import exact_ids, places_in
 
 _OF_SHAPE = {"label", "area", "bbox", "centroid", "covariance"}
 

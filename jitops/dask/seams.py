@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.kinds import Array
+from jitops._core.arrays.kinds import Array
 from jitops.dask.arguments import Shape, on_host
 from jitops.regions import label
-from jitops.regions.links import Step
+from jitops.regions.labeling.links import Step
 
 _END = {-1: slice(None, 1), 0: slice(None), 1: slice(-1, None)}
 _ALL_BUT = {-1: slice(1, None), 0: slice(None), 1: slice(None, -1)}

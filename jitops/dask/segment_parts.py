@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops import scatter
-from jitops._core.boundary import Role
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import cast
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import cast
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
@@ -25,7 +25,7 @@ from jitops.dask.merges import (
     moments_from,
     position_of,
 )
-from jitops.regions.geometry import coordinates_of
+from jitops.regions.measure.geometry import coordinates_of
 
 
 class Segments(NamedTuple):

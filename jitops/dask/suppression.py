@@ -14,10 +14,10 @@ import dask.array as da
 import numpy as np
 
 from jitops import boxes as in_memory
-from jitops._core.boundary import Role
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import best_first
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import best_first
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops.boxes.arguments import dense_floats, nan_error, one_per_box, rounded
 from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like, on_host
 from jitops.dask.graph import Graph

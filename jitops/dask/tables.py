@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.boundary import Role
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
@@ -26,9 +26,9 @@ from jitops.dask.merges import (
     moments_from,
     position_of,
 )
-from jitops.regions import geometry, intensity
-from jitops.regions.runs import Runs, runs_of
-from jitops.regions.table import check_labels, measure
+from jitops.regions.measure import geometry, intensity
+from jitops.regions.measure.properties import check_labels, measure
+from jitops.regions.measure.runs import Runs, runs_of
 
 Table = dict[str, Any]
 

@@ -9,14 +9,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module, as_array
+from jitops._core.arrays.layout import float_dtype
+from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, require_broadcast
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, as_array
-from jitops._core.layout import float_dtype
+from jitops._core.loops.axes import reduction
 from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, meta_like
 from jitops.dask.graph import Graph
 from jitops.dask.merges import Moments, deviations, finished, merge_moments, moments_from
-from jitops.stats.arrange import reduction
 from jitops.stats.variance import kept_moments
 
 

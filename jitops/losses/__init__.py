@@ -3,6 +3,7 @@
 The result has the float dtype of `predictions`. Only a check of class ids waits for the GPU.
 """
 
+from jitops._pickling import publish as _publish
 from jitops.losses.cross_entropy import softmax_cross_entropy
 from jitops.losses.overlap import box_iou_loss
 from jitops.losses.pointwise import (
@@ -30,3 +31,4 @@ __all__ = [
     "softmax_triplet",
     "squared_error",
 ]
+_publish(__name__)

@@ -8,6 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
+from jitops._core.arrays.layout import as_float, cast, dense
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import is_set
 from jitops._core.checks import (
     as_bool,
     as_int,
@@ -16,20 +20,17 @@ from jitops._core.checks import (
     require_integers,
     require_last_axis,
 )
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.each import Each
-from jitops._core.kinds import Array, array_module, detach, is_recorded
-from jitops._core.layout import as_float, cast, dense
-from jitops._core.teams import row_sums
-from jitops._core.transfer import is_set
+from jitops._core.jit.compile import rule
+from jitops._core.loops import exponential_sums
+from jitops._core.loops.fold import fold_over
+from jitops._core.loops.fold_templates import Fold
+from jitops._core.loops.index import Each
+from jitops._core.loops.rows import row_sums
 from jitops.autodiff.primitive import primitive
 from jitops.losses.reduction import reduce
 from jitops.scatter import gather, scatter_sub
 from jitops.scatter.slots import require_in_range
-from jitops.stats import exponentials, log_softmax, softmax, softmax_rows
-from jitops.stats.fold_loops import Fold
-from jitops.stats.folds import fold_over
+from jitops.stats import exponentials, log_softmax, softmax
 
 _INT64 = np.dtype(np.int64)
 
@@ -40,10 +41,12 @@ _INT64 = np.dtype(np.int64)
 @rule
 def _class_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
     line, (ids, unknown) = x[row * n : row * n + n], extra
-    top, total = softmax_rows.top_and_total(team, line)
+    top, total = exponential_sums.top_and_total(team, line)
     if team[0] == 0:
         if 0 <= ids[row] < n:
-            out[row] = softmax_rows.log_total(total) - softmax_rows.below(line[ids[row]], top)
+            out[row] = exponential_sums.log_total(total) - exponential_sums.below(
+                line[ids[row]], top
+            )
         else:
             out[row], unknown[0] = math.nan, 1
 
@@ -96,7 +99,9 @@ _of_classes.defvjp(_of_classes_rule, None)
 @rule
 def _surprise(x: Any, share: Any, top: Any, logarithm: Any) -> Any:
     return (
-        np.float32(0) if share == 0 else -share * softmax_rows.log_probability(x, top, logarithm),
+        np.float32(0)
+        if share == 0
+        else -share * exponential_sums.log_probability(x, top, logarithm),
     )
 
 
@@ -114,8 +119,8 @@ _sum_surprises = row_sums(_surprise_at, False, streams=2)
 @rule
 def _probabilities_row(row: int, team: Any, n: int, x: Any, shares: Any, out: Any) -> None:
     line = x[row * n : row * n + n]
-    top, total = softmax_rows.top_and_total(team, line)
-    logarithm = x.dtype.type(softmax_rows.log_total(total))
+    top, total = exponential_sums.top_and_total(team, line)
+    logarithm = x.dtype.type(exponential_sums.log_total(total))
     loss = _sum_surprises(team, n, (line, shares[row * n :], top, logarithm))[0]
     if team[0] == 0:
         out[row] = loss

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import as_float, cast
+from jitops._core.calls.op import op
 from jitops._core.checks import require_shape
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
-from jitops._core.layout import as_float, cast
-from jitops._core.scalar import like
+from jitops._core.jit.compile import rule
+from jitops._core.rules.scalar import like
 from jitops.boxes import box_iou
 from jitops.losses.reduction import Loss, evaluate
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, as_positive
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
 from jitops.losses import rules
 from jitops.losses.reduction import Loss, evaluate
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, as_array, is_recorded
+from jitops._core.arrays.layout import cast, float_dtype
 from jitops._core.checks import one_of, require_broadcast
-from jitops._core.compile import rule
-from jitops._core.kinds import Array, as_array, is_recorded
-from jitops._core.layout import cast, float_dtype
-from jitops._core.loops import map_rule, sum_rule
-from jitops._core.scalar import like
+from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import map_rule, sum_rule
+from jitops._core.rules.scalar import like
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.losses.rules import masked

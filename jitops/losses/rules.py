@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from jitops._core.compile import rule
-from jitops._core.scalar import exp, like, log, log1p, select, sigmoid
+from jitops._core.jit.compile import rule
+from jitops._core.rules.scalar import exp, like, log, log1p, select, sigmoid
 
 __all__ = ["hinge", "huber", "log_loss", "logistic", "poisson", "smooth_hinge", "squared_error"]
 

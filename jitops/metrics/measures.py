@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import as_float, best_first, dense, float_dtype, sortable
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, require_last_axis, require_shape
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.each import Each
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import as_float, best_first, dense, float_dtype, sortable
-from jitops._core.scalar import exp, expm1, log
+from jitops._core.jit.compile import rule
+from jitops._core.loops.index import Each
+from jitops._core.rules.scalar import exp, expm1, log
 from jitops.losses.reduction import reduce
 from jitops.metrics.row_entropy import row_entropy
 

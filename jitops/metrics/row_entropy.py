@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import rule
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense
-from jitops._core.teams import row_max, row_sums
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import dense
+from jitops._core.jit.compile import rule
+from jitops._core.loops.exponential_sums import below, each_row
+from jitops._core.loops.rows import row_max, row_sums
+from jitops._core.rules.exponentials import decay
 from jitops.autodiff import primitive
 from jitops.stats import log_softmax
-from jitops.stats.softmax_rows import below, each_row
-from jitops.stats.vectors import decay
 
 
 @rule

@@ -1,5 +1,6 @@
 """Modules that hold parameters and move between devices, and a few layers built on them."""
 
+from jitops._pickling import publish as _publish
 from jitops.nn.action_values import DiscreteActionValue, QuadraticActionValue
 from jitops.nn.conv import Conv2d, ConvTranspose2d
 from jitops.nn.inference import early_exit, greedy_decode
@@ -26,3 +27,4 @@ __all__ = [
     "early_exit",
     "greedy_decode",
 ]
+_publish(__name__)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import as_float, cast
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import as_follower
 from jitops._core.checks import require_broadcast, require_integers
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import as_float, cast
-from jitops._core.transfer import as_follower
 from jitops.nn.layers import promoted, shape_of
 from jitops.scatter import gather
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, one_of
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
 from jitops.nn.filters import convolve, spread
 from jitops.nn.layers import as_size, constant, shape_of, sized
 from jitops.nn.module import Module

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from jitops._core.compile import FUSE, Kernel, kernel, rule, variant
-from jitops._core.cuda import CudaKernel, cuda_kernel
-from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array
-from jitops._core.scalar import exp, f32, tanh
-from jitops._core.warp import thread_count, thread_index
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.op import Variants
+from jitops._core.jit.compile import FUSE, Kernel, kernel, rule, variant
+from jitops._core.jit.cuda import CudaKernel, cuda_kernel
+from jitops._core.rules.scalar import exp, f32, tanh
+from jitops._core.rules.warp import thread_count, thread_index
 
 u64 = np.uint64
 

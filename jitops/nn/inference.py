@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import empty
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_real, require_integers
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import empty
 from jitops.autodiff import no_grad
 from jitops.metrics import entropy
 from jitops.scatter import gather

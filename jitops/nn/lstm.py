@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.randomness import generator
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import to_host
 from jitops._core.checks import as_bool, as_int, as_real, require_integers
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.randomness import generator
-from jitops._core.transfer import to_host
 from jitops.nn.layers import as_size, dropout, promoted, shape_of, sized
 from jitops.nn.module import Module
 from jitops.nn.parameter import Parameter, branch

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.transfer import duplicate, moved
+from jitops._core.calls.transfer import duplicate, moved
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter, branch

@@ -9,9 +9,9 @@ from typing import Any, Self, overload
 
 import numpy as np
 
+from jitops._core.arrays.kinds import device_of
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.devices import CPU, device_name, parse_device
-from jitops._core.kinds import device_of
 from jitops.checkpoint import protocol
 from jitops.nn.members import Buffer, registers, stand_ins, value_of, write_all
 from jitops.nn.parameter import Parameter

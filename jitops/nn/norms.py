@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, detach
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import duplicate
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, as_real
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, detach
-from jitops._core.transfer import duplicate
 from jitops.checkpoint.protocol import overwrite
 from jitops.nn.layers import constant, shape_of
 from jitops.nn.module import Module

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, device_of
+from jitops._core.arrays.layout import require_memory
+from jitops._core.arrays.randomness import generator
+from jitops._core.calls.transfer import duplicate, moved
 from jitops._core.checks import as_int, as_real
 from jitops._core.devices import CPU, device_name
-from jitops._core.kinds import Array, device_of
-from jitops._core.layout import require_memory
-from jitops._core.randomness import generator
-from jitops._core.transfer import duplicate, moved
 from jitops.autodiff.tape import Leaf
 from jitops.autodiff.variable import Variable, plain
 from jitops.checkpoint.protocol import Pattern, fits, overwrite

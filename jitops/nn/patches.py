@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.broadcast import split
-from jitops._core.compile import kernel, rule
-from jitops._core.cuda import cuda_kernel
-from jitops._core.kinds import Array
-from jitops._core.layout import dense, empty
-from jitops._core.threads import run_ranges
-from jitops._core.warp import thread_count, thread_index
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import dense, empty
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.cuda import cuda_kernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.broadcast import split
+from jitops._core.rules.warp import thread_count, thread_index
 from jitops.autodiff import primitive
 
 u64 = np.uint64

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.updates import Pair, apply_all
 from jitops._core.checks import as_bool, as_finite, as_real
-from jitops._core.compile import rule
-from jitops._core.each import Each
-from jitops._core.kinds import Array
-from jitops._core.pairs import Pair, apply_all
-from jitops._core.scalar import sqrt
+from jitops._core.jit.compile import rule
+from jitops._core.loops.index import Each
+from jitops._core.rules.scalar import sqrt
 from jitops.optim.optimizer import Optimizer, Rate
 
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import dense, empty, float_dtype
+from jitops._core.arrays.randomness import generator
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import moved
 from jitops._core.checks import as_finite, as_int, as_positive, one_of, require_integers
 from jitops._core.devices import CPU
-from jitops._core.dispatch import op
-from jitops._core.each import Each
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import dense, empty, float_dtype
-from jitops._core.randomness import generator
-from jitops._core.transfer import moved
+from jitops._core.loops.index import Each
 from jitops.optim import dual_rules as rules
 from jitops.optim.dual_kernels import REPLAY, Rows, outputs, squared_norms, sweep
 

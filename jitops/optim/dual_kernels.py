@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.compile import REORDER, Kernel, kernel, rule
-from jitops._core.cuda import BLOCK, WARP, CudaKernel, cuda, cuda_kernel
-from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array, array_module
-from jitops._core.prefetch import AHEAD, prefetch_row
-from jitops._core.threads import run_ranges
-from jitops._core.warp import block_sum, thread_count, thread_index, warp_sum
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.calls.op import Variants
+from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
+from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel, cuda, cuda_kernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.rules.prefetch import AHEAD, prefetch_row
+from jitops._core.rules.warp import block_sum, thread_count, thread_index, warp_sum
 from jitops.optim.dual_rules import best_dual, shrunk
 
 REPLAY = -1  # in place of a loss: add up the coefficients that the present duals stand for

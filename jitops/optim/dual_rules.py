@@ -7,8 +7,8 @@ five share one compiled kernel.
 
 from __future__ import annotations
 
-from jitops._core.compile import rule
-from jitops._core.scalar import exp, log, log1p, sigmoid
+from jitops._core.jit.compile import rule
+from jitops._core.rules.scalar import exp, log, log1p, sigmoid
 
 SQUARED, LOGISTIC, POISSON, HINGE, SMOOTH_HINGE = range(5)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitops._core.arrays.kinds import Array, detach
+from jitops._core.calls.updates import Pair, apply_all
 from jitops._core.checks import as_int, as_real
-from jitops._core.each import Each
-from jitops._core.kinds import Array, detach
-from jitops._core.pairs import Pair, apply_all
+from jitops._core.loops.index import Each
 from jitops.checkpoint.protocol import require_keys
 from jitops.optim.paths import distinct
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.gpu_interop import refuse_capture
+from jitops._core.arrays.kinds import Array, array_module, detach, device_of
+from jitops._core.arrays.layout import cast
+from jitops._core.calls.transfer import duplicate, moved
+from jitops._core.calls.updates import Pair
 from jitops._core.checks import as_finite, as_positive
-from jitops._core.compile import rule
-from jitops._core.interop import refuse_capture
-from jitops._core.kinds import Array, array_module, detach, device_of
-from jitops._core.layout import cast
-from jitops._core.loops import sum_rule
-from jitops._core.pairs import Pair
-from jitops._core.transfer import duplicate, moved
+from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import sum_rule
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter
 from jitops.optim.paths import by_path, distinct

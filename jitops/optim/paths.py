@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.kinds import kind_of
+from jitops._core.arrays.kinds import kind_of
 
 
 def _items(name: str, node: Any, path: str) -> Iterable[tuple[Any, Any]]:

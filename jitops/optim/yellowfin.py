@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.transfer import moved
+from jitops._core.calls.updates import Pair, apply_all
 from jitops._core.checks import as_bool, as_int
-from jitops._core.compile import rule
 from jitops._core.devices import CPU
-from jitops._core.each import Each
-from jitops._core.kinds import Array
-from jitops._core.pairs import Pair, apply_all
-from jitops._core.transfer import moved
+from jitops._core.jit.compile import rule
+from jitops._core.loops.index import Each
 from jitops.checkpoint import protocol
 from jitops.optim.descent import as_decay_rate
 from jitops.optim.optimizer import Optimizer, Rate, as_rate, rate_at, square, total

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import cast, dense, empty, float_dtype
+from jitops._core.calls.op import Variants
 from jitops._core.checks import refuse_where
-from jitops._core.compile import kernel
-from jitops._core.dispatch import Variants
-from jitops._core.draws import exponential, new_key, uniform64
-from jitops._core.each import Each
-from jitops._core.kinds import Array
-from jitops._core.layout import cast, dense, empty, float_dtype
-from jitops._core.scalar import log, rounded_product
-from jitops._core.threads import run_ranges
+from jitops._core.jit.compile import kernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.index import Each
+from jitops._core.rules.draws import exponential, new_key, uniform64
+from jitops._core.rules.scalar import log, rounded_product
 
 u64 = np.uint64
 

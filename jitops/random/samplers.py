@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, as_array
+from jitops._core.arrays.layout import as_float, cast, dense, empty
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import (
     as_bool,
     as_finite,
@@ -13,11 +16,8 @@ from jitops._core.checks import (
     require_broadcast,
     require_last_axis,
 )
-from jitops._core.dispatch import op
-from jitops._core.draws import new_key, normal
-from jitops._core.each import Each
-from jitops._core.kinds import Array, as_array
-from jitops._core.layout import as_float, cast, dense, empty
+from jitops._core.loops.index import Each
+from jitops._core.rules.draws import new_key, normal
 from jitops.autodiff import primitive
 from jitops.random.gumbel import pick, rank
 

@@ -7,8 +7,8 @@ from jitops.regions.cleanup import (
     relabel,
     remove_small_regions,
 )
-from jitops.regions.labeling import label
-from jitops.regions.table import find_objects, region_stats
+from jitops.regions.labeling.components import label
+from jitops.regions.measure.properties import find_objects, region_stats
 
 __all__ = [
     "clear_border",

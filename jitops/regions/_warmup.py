@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.kinds import Array
-from jitops.regions import cleanup, labeling, table
+from jitops._core.arrays.kinds import Array
+from jitops.regions import cleanup
+from jitops.regions.labeling import components
+from jitops.regions.measure import properties
 
 _ON_REQUEST = ("mean", "covariance", "median", "argmin", "weighted_centroid")
 
@@ -18,14 +20,14 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
     for ndim in (2, 3):
         mask = put(np.indices((3,) * ndim).sum(0) % 2 == 0)
         image = mask.astype(dtype)
-        labels, _ = labeling.label(mask)
-        labeling.label(mask, connectivity=ndim)
-        labeling.label(mask.T)
-        labeling.label(mask, axes=-1)
-        labeling.label(labels, by_value=True)
-        table.region_stats(labels, image)
-        table.region_stats(labels, image, properties="var")
-        table.region_stats(labels << 20, image, properties=_ON_REQUEST)
+        labels, _ = components.label(mask)
+        components.label(mask, connectivity=ndim)
+        components.label(mask.T)
+        components.label(mask, axes=-1)
+        components.label(labels, by_value=True)
+        properties.region_stats(labels, image)
+        properties.region_stats(labels, image, properties="var")
+        properties.region_stats(labels << 20, image, properties=_ON_REQUEST)
         cleanup.remove_small_regions(labels, 2)
         cleanup.clear_border(labels)
         cleanup.fill_holes(mask)

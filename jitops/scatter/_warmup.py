@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops import scatter
-from jitops._core.threads import GRAIN
+from jitops._core.jit.threads import GRAIN
 
 
 def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.kinds import Array, array_module
+from jitops._core.arrays.kinds import Array, array_module
 from jitops.autodiff.shapes import select
 from jitops.scatter.primitives import total
 from jitops.scatter.slots import resolve

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import rule
-from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import cast, dense, empty, require_memory
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import cast, dense, empty, require_memory
+from jitops._core.jit.compile import rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
-from jitops.scatter import summary_cpu, summary_cuda
-from jitops.scatter.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
-from jitops.scatter.fold import counts, fold_copy, last_items, reduce
+from jitops.scatter.kernels import summary_cpu, summary_cuda
+from jitops.scatter.kernels.accumulate import counts, fold_copy, last_items, reduce
+from jitops.scatter.kernels.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
+from jitops.scatter.kernels.summaries import LOGSUMEXP, MEAN, Summary, exponential_below
+from jitops.scatter.kernels.take import take
 from jitops.scatter.slots import Slots
-from jitops.scatter.summaries import LOGSUMEXP, MEAN, Summary, exponential_below
-from jitops.scatter.take import take
 from jitops.scatter.values import rounded
 
 _FLOAT64 = np.dtype(np.float64)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_bool
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
 from jitops.scatter import primitives
-from jitops.scatter.combine import ADD, ASSIGN, DIV, MAX, MIN, MUL, SUB, Combine
-from jitops.scatter.fold import fold_in_place
+from jitops.scatter.kernels.accumulate import fold_in_place
+from jitops.scatter.kernels.combine import ADD, ASSIGN, DIV, MAX, MIN, MUL, SUB, Combine
 from jitops.scatter.slots import resolve
 from jitops.scatter.values import as_element, as_values, rounded
 

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.broadcast import Shape, split
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import dense, filled
+from jitops._core.calls.op import Variants
+from jitops._core.calls.transfer import is_set
 from jitops._core.checks import as_axis, common_shape, one_of, require_integers
-from jitops._core.compile import kernel, rule
-from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array
-from jitops._core.layout import dense, filled
-from jitops._core.loops import map_rule, sum_rule
-from jitops._core.threads import run_ranges
-from jitops._core.transfer import is_set
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.broadcast import Shape, split
+from jitops._core.loops.elementwise import map_rule, sum_rule
 
 MODES = ("raise", "drop", "clip", "wrap")
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}

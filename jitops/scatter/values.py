@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import cast, filled
 from jitops._core.checks import require_broadcast
-from jitops._core.kinds import Array
-from jitops._core.layout import cast, filled
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _NEEDED = {"b": "booleans", "i": "integers", "u": "integers"}

@@ -1,5 +1,6 @@
 """Learning-rate and decay schedules: immutable functions of the step."""
 
+from jitops._pickling import publish as _publish
 from jitops.schedules.decays import (
     cosine_decay,
     cosine_restarts,
@@ -25,3 +26,4 @@ __all__ = [
     "polynomial_decay",
     "warmup",
 ]
+_publish(__name__)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jitops._core.compile import rule
+from jitops._core.jit.compile import rule
 
 __all__ = [
     "cosine_decay",

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, as_array
-from jitops._core.layout import cast, float_dtype
-from jitops._core.loops import map_rule
+from jitops._core.arrays.kinds import Array, as_array
+from jitops._core.arrays.layout import cast, float_dtype
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.loops.elementwise import map_rule
 
 _COST = 20  # a power or a cosine, in simple operations
 

@@ -1,5 +1,6 @@
 """Buffers that change in place, on either device. A refused call leaves them as they were."""
 
+from jitops._pickling import publish as _publish
 from jitops.state.average import SparseMovingAverage
 from jitops.state.episodes import EpisodeBuffer
 from jitops.state.history import FrameHistory
@@ -20,3 +21,4 @@ __all__ = [
     "thin_stack_get",
     "thin_stack_set",
 ]
+_publish(__name__)

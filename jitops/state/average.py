@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array
 from jitops._core.checks import as_positive, as_real
-from jitops._core.kinds import Array
 from jitops.scatter import gather, segment_sum
 from jitops.scatter.values import as_values
 from jitops.state.base import VALUES, Buffer, as_dtype, as_indices, as_rows, as_shape, take

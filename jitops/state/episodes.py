@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.boundary import Boundary
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.calls.boundary import Boundary
 from jitops._core.checks import as_int, require_broadcast, require_integers
-from jitops._core.kinds import Array, array_module
 from jitops.scatter import gather
 from jitops.scatter.values import as_values
 from jitops.state.base import ARRAYS, Buffer, as_rows, require_distinct, require_shape, take

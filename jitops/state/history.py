@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.checks import as_int
-from jitops._core.kinds import Array, array_module
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import (

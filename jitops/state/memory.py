@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import as_float, cast
+from jitops._core.arrays.randomness import generator
+from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.checks import as_finite, as_int, as_positive, one_of
-from jitops._core.kinds import Array, array_module, detach
-from jitops._core.layout import as_float, cast
-from jitops._core.randomness import generator
 from jitops.scatter import scatter_update, segment_sum
 from jitops.state.base import CONSTANT, Buffer, as_dtype, as_indices, require_shape, take
 from jitops.state.rows import require_finite

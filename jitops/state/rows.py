@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary
-from jitops._core.dispatch import eagerly
-from jitops._core.kinds import Array, kind_of
-from jitops._core.layout import may_overlap
+from jitops._core.arrays.kinds import Array, kind_of
+from jitops._core.arrays.layout import may_overlap
+from jitops._core.calls.boundary import Boundary
+from jitops._core.calls.op import eagerly
 from jitops._core.tree import map_leaves, named_leaves
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values

@@ -11,12 +11,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from jitops._core import versions
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays import torch_versions
+from jitops._core.arrays.kinds import Array, Traced, array_module, detach
+from jitops._core.arrays.layout import may_overlap
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.op import eagerly
 from jitops._core.checks import require_broadcast
-from jitops._core.dispatch import eagerly
-from jitops._core.kinds import Array, Traced, array_module, detach
-from jitops._core.layout import may_overlap
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.autodiff.tape import Leaf, overwrites
@@ -114,9 +114,9 @@ def _get(stack: Array, index: Array) -> tuple[Array, Array]:
         raw, step = _begin(boundary, stack, index, writes=False)
         result = _read(raw, step=step)
         _consume(stack)
-        with versions.values_unneeded(boundary.kind):
+        with torch_versions.values_unneeded(boundary.kind):
             values, handle = boundary.give(result)
-        versions.succeed(stack, handle)
+        torch_versions.succeed(stack, handle)
         return values, handle
 
 
@@ -128,10 +128,10 @@ def _set(stack: Array, index: Array, values: Array) -> Array:
         memory, new = detach(raw), detach(values)
         memory[step.slots] = new.copy() if may_overlap(memory, new) else new
         overwrites.note(memory, recorded=raw is not memory and recording.get())
-        versions.mark_predecessors_written(stack)
+        torch_versions.mark_predecessors_written(stack)
         result = _written(raw, values, step=step)
         _consume(stack)
-        with versions.values_unneeded(boundary.kind):
+        with torch_versions.values_unneeded(boundary.kind):
             return boundary.give(result)
 
 

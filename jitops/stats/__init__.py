@@ -1,7 +1,7 @@
 """Moments and normalization."""
 
 from jitops.stats.exponentials import log_softmax, logsumexp, softmax
-from jitops.stats.norms import (
+from jitops.stats.norms.functions import (
     batch_norm,
     group_norm,
     instance_norm,

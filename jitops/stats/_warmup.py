@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitops import stats
-from jitops._core.kinds import Array
+from jitops._core.arrays.kinds import Array
 from jitops.autodiff import vjp
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.compile import FUSE, rule
-from jitops._core.kinds import Array, is_recorded
-from jitops._core.layout import cast
-from jitops._core.loops import map_rule
+from jitops._core.arrays.kinds import Array, is_recorded
+from jitops._core.arrays.layout import cast
+from jitops._core.jit.compile import FUSE, rule
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.fold import fold_over
+from jitops._core.loops.fold_templates import Fold
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
-from jitops.stats.fold_loops import Fold
-from jitops.stats.folds import fold_over
-from jitops.stats.linear_maps import linear_map, suits_linear_map
+from jitops.stats.affine_cpu import linear_map, suits_linear_map
 
 
 @rule(fastmath=FUSE)

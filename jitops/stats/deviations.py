@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from jitops._core.broadcast import Shape
-from jitops._core.compile import FUSE, rule, variant
-from jitops._core.dispatch import Variants
-from jitops._core.kinds import Array
-from jitops._core.layout import dense
-from jitops.stats.arrange import SHORT, reduction
-from jitops.stats.fold_loops import Fold
-from jitops.stats.folds import fold_over
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import dense
+from jitops._core.calls.op import Variants
+from jitops._core.jit.compile import FUSE, rule, variant
+from jitops._core.loops.axes import SHORT, reduction
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.fold import fold_over
+from jitops._core.loops.fold_templates import Fold
 
 f32, f64 = np.float32, np.float64
 ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.broadcast import Shape
+from jitops._core.arrays.kinds import Array, array_module, is_recorded
+from jitops._core.arrays.layout import as_float, dense
+from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, is_recorded
-from jitops._core.layout import as_float, dense
-from jitops._core.loops import map_rule
-from jitops._core.scalar import log
-from jitops._core.teams import rows_suffice
+from jitops._core.jit.compile import rule
+from jitops._core.loops import exponential_sums as rows
+from jitops._core.loops.axes import in_memory_order, reduction
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.fold import fold_over
+from jitops._core.loops.fold_templates import Fold
+from jitops._core.loops.rows import rows_suffice
+from jitops._core.rules.exponentials import decay
+from jitops._core.rules.scalar import log
 from jitops.autodiff.primitive import primitive
-from jitops.stats import softmax_rows as rows
-from jitops.stats.arrange import in_memory_order, reduction
-from jitops.stats.fold_loops import Fold
-from jitops.stats.folds import fold_over
 from jitops.stats.variance import Axes
-from jitops.stats.vectors import decay
 
 _EXP_COST = 3
 

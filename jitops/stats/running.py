@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.gpu_interop import refuse_capture
+from jitops._core.arrays.kinds import Array, array_module, device_of
+from jitops._core.arrays.layout import dense, filled
+from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.op import eagerly, to_device
 from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
-from jitops._core.dispatch import eagerly, to_device
-from jitops._core.each import Each
-from jitops._core.interop import refuse_capture
-from jitops._core.kinds import Array, array_module, device_of
-from jitops._core.layout import dense, filled
-from jitops.stats.arrange import reduction
+from jitops._core.loops.axes import reduction
+from jitops._core.loops.index import Each
 from jitops.stats.variance import Axes, kept_moments
 
 f64 = np.float64

@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.broadcast import Shape
-from jitops._core.broadcast import split as divide
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import as_float, dense
+from jitops._core.calls.op import Variants, op
 from jitops._core.checks import as_axis, as_bool
-from jitops._core.compile import kernel, rule
-from jitops._core.cuda import FULL_MASK, WARP, busy_threads, cuda, cuda_kernel
-from jitops._core.dispatch import Variants, op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import as_float, dense
-from jitops._core.scalar import log
-from jitops._core.teams import join_team, launch_teams, power_of_two
-from jitops._core.threads import run_ranges
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.cuda import FULL_MASK, WARP, busy_threads, cuda, cuda_kernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.axes import in_memory_order
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.broadcast import split as divide
+from jitops._core.loops.rows import join_team, launch_teams, power_of_two
+from jitops._core.rules.exponentials import decay
+from jitops._core.rules.scalar import log
 from jitops.autodiff.primitive import primitive
-from jitops.stats.arrange import in_memory_order
-from jitops.stats.vectors import decay
 
 f32, f64 = np.float32, np.float64
 RUN = 8  # neighbouring elements that a GPU thread scans by itself, in their own precision

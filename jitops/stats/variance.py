@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.boundary import Role
-from jitops._core.broadcast import Shape
+from jitops._core.arrays.kinds import Array, Traced, array_module, detach
+from jitops._core.arrays.layout import cast, float_dtype
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, common_shape, require_broadcast
-from jitops._core.compile import rule
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, Traced, array_module, detach
-from jitops._core.layout import cast, float_dtype
-from jitops._core.loops import map_rule
+from jitops._core.jit.compile import rule
+from jitops._core.loops.axes import in_memory_order, reduction, with_ndim
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.fold import fold_over
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats.affine import rescale
-from jitops.stats.arrange import in_memory_order, reduction, with_ndim
 from jitops.stats.deviations import SHIFTED_SUMS, plain_moments, weighted_moments
-from jitops.stats.folds import fold_over
 
 f64 = np.float64
 Axes = int | Sequence[int] | None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
-from jitops._core.dispatch import op
+from jitops._core.calls.op import op
 from tests.autodiff.test_elementwise import softplus
 from tests.support import run_python
 

@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitops as jo
-from jitops._core.cuda import cuda as threads
-from jitops._core.cuda import cuda_kernel
-from jitops._core.layout import TooLargeError
-from jitops.boxes import geometry, mapping
-from jitops.boxes.mapping import columns_of
+from jitops._core.arrays.layout import TooLargeError
+from jitops._core.jit.cuda import cuda as threads
+from jitops._core.jit.cuda import cuda_kernel
+from jitops.boxes.formulas import mapping, upright
+from jitops.boxes.formulas.mapping import columns_of
 from tests import support
 from tests.boxes import reference
 from tests.boxes.reference import published, rotated_scene, scene
@@ -201,7 +201,7 @@ def test_the_gradient_kernel_agrees_with_the_tape_at_ties(device, metric, rng):
 
     def on_the_tape(a, b):
         columns = (columns_of(x) for x in (a[:, :, None], b[:, None]))
-        return geometry.either_way(geometry.METRICS[metric])(*columns, 0)[..., 0]
+        return upright.either_way(upright.METRICS[metric])(*columns, 0)[..., 0]
 
     with np.errstate(all="ignore"):
         want = jo.vjp(on_the_tape, a, b)[1](g)

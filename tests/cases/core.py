@@ -2,8 +2,8 @@ import jitops as jo
 
 CASES = []
 TESTED_IN = {
-    **dict.fromkeys(["get_array_module", "to_device"], "core/test_dispatch.py"),
-    **dict.fromkeys(["get_num_threads", "set_num_threads"], "core/test_threads.py"),
+    **dict.fromkeys(["get_array_module", "to_device"], "core/calls/test_op.py"),
+    **dict.fromkeys(["get_num_threads", "set_num_threads"], "core/jit/test_threads.py"),
     **dict.fromkeys(
         ["Variable", "grad", "no_grad", "stop_gradient", "value_and_grad", "vjp"],
         "autodiff/test_tape.py",

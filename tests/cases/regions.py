@@ -79,4 +79,4 @@ CASES = [
     Case("clear_border", labels, inner, waits=True),
     Case("fill_holes", speckle, ndimage.binary_fill_holes, empty=no_labels, waits=True),
 ]
-TESTED_IN = {"find_objects": "regions/test_stats.py"}
+TESTED_IN = {"find_objects": "regions/test_measure.py"}

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 import jitops as jo
 import jitops.dask as jd
-from jitops._core.cache import cache_dir
+from jitops._core.jit.cache import cache_dir
 from tests.dask.common import assert_same, blobs, computed, detections
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ from scipy import special
 
 import jitops as jo
 from jitops import losses
-from jitops._core.cuda import cuda_kernel
+from jitops._core.jit.cuda import cuda_kernel
 from tests.cases.losses import POINTWISE, cross_entropy, list_mle, reduced
 from tests.support import threads
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import jitops as jo
 from jitops import nn
 from jitops._core import tree
-from jitops._core.threads import GRAIN
+from jitops._core.jit.threads import GRAIN
 from tests.support import Device, threads
 
 torch = pytest.importorskip("torch")

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jitops as jo
-from jitops._core.cuda import BLOCK, CudaKernel
-from jitops.scatter import fold_cpu
+from jitops._core.jit.cuda import BLOCK, CudaKernel
+from jitops.scatter.kernels import accumulate_cpu
 from tests.scatter import reference
 from tests.support import threads
 
@@ -39,7 +39,7 @@ def test_bucketed_rows_fill_the_empty_segments(name, ids, n, rng):
 @pytest.mark.parametrize("name", ["sum", "max", "mean", "var", "argmin", "logsumexp"])
 def test_every_way_through_the_items(name, rng, monkeypatch):
     """One table or several, short planes side by side, and buckets that are full, thin or empty."""
-    monkeypatch.setattr(fold_cpu, "NEAR_BYTES", 100)
+    monkeypatch.setattr(accumulate_cpu, "NEAR_BYTES", 100)
     for outer, m, n, inner in itertools.product((1, 11), (3, 90), (2, 14, 200), (1, 3, 9)):
         data = rng.integers(-9, 9, (outer, m, inner)).astype(np.float32)
         ids = rng.integers(-1, n + 1, m)

@@ -26,6 +26,12 @@ def test_one_step_gives_a_float(case):
     assert case.call(-3) == values[0] == case.call(np.array(-3))
 
 
+def test_a_schedule_and_a_join_of_two_are_instances_of_the_public_class():
+    decay = schedules.cosine_decay(1.0, 10)
+    assert isinstance(decay, schedules.Schedule)
+    assert isinstance(schedules.join([decay, decay], [5]), schedules.Schedule)
+
+
 @EVERY
 def test_float_steps_keep_their_dtype(case, device):
     steps = np.float32([0, 2.5, 33])

@@ -1,14 +1,10 @@
 import pytest
 
-from jitops._core import streaming, teams, threads
-from jitops.stats import (
-    deviations,
-    folds,
-    linear_maps,
-    norm_passes,
-    scans,
-    softmax_rows,
-)
+from jitops._core.jit import threads
+from jitops._core.loops import exponential_sums, fold, rows
+from jitops._core.rules import streaming
+from jitops.stats import affine_cpu, deviations, scans
+from jitops.stats.norms import passes
 
 
 @pytest.fixture
@@ -19,25 +15,25 @@ def as_if_large(monkeypatch):
         for module, name, value in (
             (threads, "GRAIN", 16),
             (threads, "_chosen", 3),
-            (folds, "PART", 32),
-            (folds, "PART_ROWS", 8),
-            (folds, "ITEMS", 2),
-            (folds, "BATCH", 1),
-            (folds, "ONE_PART", 2),
-            (teams, "ITEMS", 2),
+            (fold, "PART", 32),
+            (fold, "PART_ROWS", 8),
+            (fold, "ITEMS", 2),
+            (fold, "BATCH", 1),
+            (fold, "ONE_PART", 2),
+            (rows, "ITEMS", 2),
             (streaming, "STREAM_BYTES", 0),
-            (linear_maps, "SMALL", 0),
-            (linear_maps, "HELD_WIDTH", 30),
-            (norm_passes, "TINY", 0),
+            (affine_cpu, "SMALL", 0),
+            (affine_cpu, "HELD_WIDTH", 30),
+            (passes, "TINY", 0),
             (scans, "STEPS", 1),
-            (softmax_rows, "KEPT", 200),
+            (exponential_sums, "KEPT", 200),
         ):
             monkeypatch.setattr(module, name, value)
         monkeypatch.setitem(deviations.ONE_PASS, 8, 32)
-        norm_passes._as_rows.cache_clear()
+        passes._as_rows.cache_clear()
         if not fused:
-            monkeypatch.setattr(teams, "LONG", 0)
-            monkeypatch.setattr(teams, "_rows_to_fill_device", lambda x: 2**62)
+            monkeypatch.setattr(rows, "LONG", 0)
+            monkeypatch.setattr(rows, "_rows_to_fill_device", lambda x: 2**62)
 
     yield lower
-    norm_passes._as_rows.cache_clear()
+    passes._as_rows.cache_clear()

@@ -11,7 +11,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jitops._core import cubins, cuda, devices, kinds, signatures
+from jitops._core import devices
+from jitops._core.arrays import kinds
+from jitops._core.jit import cubins, cuda, signatures
 
 ARCHITECTURE = 90
 # "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).

@@ -14,8 +14,8 @@ from unittest import mock
 import llvmlite.binding as llvm
 from numba.cuda.cudadrv import nvvm
 
-from jitops._core import cubins
-from jitops._core.signatures import SLOT
+from jitops._core.jit import cubins
+from jitops._core.jit.signatures import SLOT
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
 _REGISTERS += ["laneid", "warpsize"]

@@ -6,6 +6,7 @@ one result, and an array gives a result for each entry. Positions come back as P
 function waits for the GPU.
 """
 
+from jitops._pickling import publish as _publish
 from jitops.compat.ndimage.labeling import (
     find_objects,
     generate_binary_structure,
@@ -49,3 +50,4 @@ __all__ = [
     "value_indices",
     "variance",
 ]
+_publish(__name__)

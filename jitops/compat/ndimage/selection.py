@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.boundary import Boundary, Role
+from jitops._core.arrays.kinds import Array, array_module, device_of
+from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.checks import common_shape
 from jitops._core.devices import CPU
-from jitops._core.kinds import Array, array_module, device_of
-from jitops.regions.runs import Runs, runs_of_index
-from jitops.regions.slots import exact_ids
+from jitops.regions.measure.runs import Runs, runs_of_index
+from jitops.regions.measure.slots import exact_ids
 
 
 class Selection(NamedTuple):

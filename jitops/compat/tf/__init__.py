@@ -3,6 +3,7 @@
 Arguments called `name`, `scope`, `use_locking` or `loss_collection` are accepted and ignored.
 """
 
+from jitops._pickling import publish as _publish
 from jitops.compat.tf import compat, image, keras, math, nn
 from jitops.compat.tf._indexing import (
     gather_nd,
@@ -28,3 +29,4 @@ __all__ = [
     "tensor_scatter_nd_sub",
     "tensor_scatter_nd_update",
 ]
+_publish(__name__)

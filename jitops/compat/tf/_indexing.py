@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitops import scatter
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import empty
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int, require_integers, require_last_axis, require_shape
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import empty
 
 
 def _coordinates(indices: Array, x: Array, batch_dims: int = 0) -> tuple[Array, tuple[Array, ...]]:

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
 from jitops.boxes import nms
 
 __all__ = ["non_max_suppression"]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitops import scatter, stats
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import cast, float_dtype
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_int, refuse_where, require_integers
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module
-from jitops._core.layout import cast, float_dtype
 from jitops.scatter.values import rounded
 
 __all__ = [

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jitops import losses, stats
+from jitops._core.arrays.kinds import Array, array_module, as_array
+from jitops._core.arrays.layout import as_float, cast
+from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_finite, common_shape, require_broadcast, require_shape
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, as_array
-from jitops._core.layout import as_float, cast
 
 __all__ = [
     "batch_normalization",

@@ -1,5 +1,6 @@
 """``tf.compat.v1``: the in-place scatters, and ``losses``."""
 
+from jitops._pickling import publish as _publish
 from jitops.compat.tf.compat.v1 import losses
 from jitops.compat.tf.compat.v1._scatter import (
     scatter_add,
@@ -21,3 +22,4 @@ __all__ = [
     "scatter_sub",
     "scatter_update",
 ]
+_publish(__name__)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from jitops import losses
+from jitops._core.arrays.kinds import Array, array_module, as_array
+from jitops._core.arrays.layout import cast
+from jitops._core.calls.op import op
 from jitops._core.checks import one_of, require_shape
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array, array_module, as_array
-from jitops._core.layout import cast
 
 __all__ = ["Reduction", "hinge_loss", "huber_loss", "log_loss", "mean_squared_error"]
 

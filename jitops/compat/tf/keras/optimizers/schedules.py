@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitops import schedules
-from jitops._core.boundary import Role
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import cast
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
 from jitops._core.checks import as_finite
-from jitops._core.dispatch import op
-from jitops._core.kinds import Array
-from jitops._core.layout import cast
 
 __all__ = [
     "CosineDecay",

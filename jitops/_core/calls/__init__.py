@@ -1,0 +1,1 @@
+"""A public call's way in and out: converting arguments, checking them, and replaying plans."""

@@ -1,0 +1,272 @@
+"""The border of a public op, where callers' arrays become NumPy or CuPy arrays and back."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy import ndarray
+
+from jitops._core import devices, tree
+from jitops._core.arrays import gpu_interop
+from jitops._core.arrays.kinds import (
+    JAX,
+    NUMPY,
+    PLAIN_DTYPES,
+    TORCH,
+    TRACED,
+    Array,
+    Kind,
+    Traced,
+    as_array,
+    detach,
+    kind_of,
+)
+from jitops._core.devices import CPU, device_name
+
+
+class Role(enum.IntFlag):
+    """How an op treats one array argument. Roles combine with ``|``."""
+
+    ARRAY = 0
+    CONSTANT = 1  # never differentiated: a Variable or a tensor is detached
+    NUMBER = 2  # a Python number arrives as it is, so that the op can pick its dtype
+    KEEP_HALF = 4  # float16 arrives as it is (bfloat16 never does)
+    TEXT = 8  # strings and objects are allowed
+    TUPLE = 16  # a tuple holds several arrays; a list is still one array
+    SEQUENCE = 32  # a list or a tuple holds several arrays
+    # The two that write come last, so that one comparison finds both.
+    OUT = 64  # the op writes into it
+    INPLACE = 128  # the op writes into it when called with inplace=True
+
+
+# Plain ints: testing an enum member costs several times as much.
+_CONSTANT, _NUMBER, _KEEP_HALF, _TEXT = map(
+    int, (Role.CONSTANT, Role.NUMBER, Role.KEEP_HALF, Role.TEXT)
+)
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `x` is an array that needs no crossing."""
+    return type(x) is ndarray and x.dtype in PLAIN_DTYPES
+
+
+def _named(name: str, error: TypeError) -> TypeError:
+    return TypeError(f"{name} {error}")
+
+
+class Boundary:
+    """One call's crossing. Enter it to work on the arrays' device and their library's stream.
+
+    Raises `TypeError` if the ``(name, value)`` pairs are on different devices.
+    """
+
+    # Set by `autodiff`: makes the object that connects one call to torch's autograd.
+    new_bridge: ClassVar[Callable[[], Any]]
+
+    device = CPU
+    kind: Kind = NUMPY  # of the results
+    like: Array = None
+    differentiated: str | None = None  # the name of one such argument
+    _traced: str | None = None
+    _bridge: Any = None
+    _contexts: contextlib.ExitStack | None = None
+
+    def __init__(self, arguments: Iterable[tuple[str, Any]]) -> None:
+        self.halves: dict[str, tuple[str, Array]] = {}
+        self._tensors: list[Array] = []
+        self._written: list[tuple[Array, Array, bool]] = []
+        self._kinds: set[Kind] = set()
+        self._borrowed: list[Array] = []  # views of JAX's memory
+        first = None
+        for name, value in arguments:
+            if type(value) is ndarray and self.device == CPU:
+                first = first or name
+                continue
+            try:
+                kind = kind_of(value)
+                if kind is None:
+                    continue
+                device = kind.device(value)
+            except TypeError as error:
+                raise _named(name, error) from None
+            if first is None:
+                first, self.device = name, device
+            elif device != self.device:
+                raise TypeError(
+                    f"{first} and {name} must be on the same device, got "
+                    f"{device_name(self.device)} and {device_name(device)}; see jitops.to_device"
+                )
+            self._kinds.add(kind)
+            if kind.foreign and (not self.kind.foreign or kind.needs_grad(value)):
+                self.kind, self.like = kind, value
+
+    def __enter__(self) -> Boundary:
+        if self.device != CPU and (self.kind.foreign or self.device != devices.current_device()):
+            with contextlib.ExitStack() as contexts:
+                if self.device != devices.current_device():
+                    contexts.enter_context(devices.cupy().cuda.Device(self.device))
+                if TORCH in self._kinds:
+                    contexts.enter_context(gpu_interop.as_torch(self.device, len(self._kinds) > 1))
+                if JAX in self._kinds:
+                    contexts.callback(gpu_interop.keep_until_done, self._borrowed)
+                self._contexts = contexts.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._contexts is not None:
+            self._contexts.close()
+            self._contexts = None
+
+    def resume(self, earlier: Boundary) -> None:
+        """Let results depend on the arguments that an `earlier` crossing took."""
+        self.halves, self._tensors = dict(earlier.halves), list(earlier._tensors)
+        self._borrowed += earlier._borrowed
+        self._traced, self._bridge = earlier._traced, earlier._bridge and earlier._bridge.copy()
+
+    def take(self, name: str, value: Any, role: int = 0) -> Array:
+        """`value` as a NumPy or CuPy array (or a Variable of one) that kernels can read."""
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES:
+            return value
+        role = int(role)
+        if value is None or (role & _NUMBER and type(value) in (bool, int, float)):
+            return value
+        kind = kind_of(value)
+        if kind is None:
+            return self._adopt(name, value, role)
+        if kind is TRACED and role & _CONSTANT:
+            return self.take(name, value.array, role)
+        dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
+        if dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
+            self.halves[name] = (dtype, value)
+            value = kind.astype(value, "float32")
+        try:
+            raw = kind.unwrap(value)
+        except TypeError as error:
+            raise _named(name, error) from None
+        if kind is JAX:
+            self._borrowed.append(raw)
+        if raw.dtype not in PLAIN_DTYPES:
+            raw = _supported(name, raw, role)
+        if kind is TRACED:
+            self._traced = self.differentiated = name
+        elif kind.foreign and kind is self.kind:
+            if not role & _CONSTANT and kind.needs_grad(value):
+                self._bridge = self._bridge or Boundary.new_bridge()
+                self.differentiated = name
+                raw = self._bridge.watch(value, raw)
+            else:
+                self._tensors.append(value)
+        if self._traced and self._bridge:
+            raise TypeError(
+                f"{self._traced} is a Variable, so no other argument may be a torch tensor that "
+                "requires grad: differentiate with one of the two libraries"
+            )
+        return raw
+
+    def _adopt(self, name: str, value: Any, role: int) -> Array:
+        """Make an array on this call's device from a list, a number or a pandas object."""
+        try:
+            host = np.asarray(value)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(f"{name} must be an array or a list of numbers: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{name} must be rectangular: {error}") from None
+        host = self.take(name, host, role)
+        if self.device != CPU and host.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold numbers on a CUDA device, got dtype {host.dtype}")
+        return host if self.device == CPU else NUMPY.to_device(host, self.device)
+
+    def take_written(self, name: str, value: Any, role: int = 0) -> Array:
+        """Like `take` for an array that the op changes. `give` completes the write."""
+        if value is None:
+            return None
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES and value.flags.carray:
+            self._written.append((value, value, False))
+            return value
+        kind = kind_of(value)
+        if kind is None or not kind.mutable:
+            raise TypeError(
+                f"{name} is written to, so it must be a NumPy, CuPy or torch array, "
+                f"got {type(value).__name__}"
+            )
+        raw = self.take(name, value, role)
+        memory = detach(value if kind is NUMPY else raw)
+        if not getattr(memory.flags, "writeable", True):
+            raise ValueError(f"{name} is written to, so it must be writable, got a read-only array")
+        if memory.size and any(
+            n > 1 and not s for n, s in zip(raw.shape, memory.strides, strict=True)
+        ):
+            raise ValueError(f"{name} is written to, so its elements must not share memory")
+        if kind is NUMPY and not raw.flags.aligned:
+            raw = raw.copy()
+        copied = self.halves.pop(name, None) is not None or (
+            kind is NUMPY and (raw.dtype != value.dtype or not value.flags.aligned)
+        )
+        self._written.append((raw, value, copied))
+        return raw
+
+    def give(self, result: Any, narrow: Any = None) -> Any:
+        """Return `result`, an array or a tree of them, in the caller's kind.
+
+        `narrow` names the argument whose half precision the float results take: one name for all
+        of them, or a tuple or dict shaped like the result. None leaves float32.
+        """
+        for raw, value, copied in self._written:
+            kind = kind_of(value) or NUMPY
+            if copied:
+                kind.assign(value, raw)
+            kind.mark_written(value)
+        if self._bridge:
+            result = self._bridge.attach(result, self._tensors)
+        if self._written or (self.kind.foreign and not self._traced):
+            result = tree.map_leaves(self._export, result)
+        return self._narrow(result, narrow) if self.halves else result
+
+    def _export(self, leaf: Any) -> Any:
+        for raw, value, _ in self._written:
+            if leaf is raw:
+                return value
+        leaf = as_array(leaf)
+        kind = kind_of(leaf)
+        if kind is None or kind.foreign or isinstance(leaf, Traced):
+            return leaf
+        return self.kind.wrap(leaf, self.like)
+
+    def _narrow(self, result: Any, narrow: Any) -> Any:
+        if isinstance(narrow, dict):
+            return {key: self._narrow(item, narrow.get(key)) for key, item in result.items()}
+        if isinstance(narrow, tuple):
+            names = iter(narrow)
+            return tree.map_leaves(lambda leaf: self._narrow(leaf, next(names, None)), result)
+        if narrow not in self.halves:
+            return result
+        dtype, source = self.halves[narrow]
+
+        def convert(leaf: Any) -> Any:
+            kind = NUMPY if isinstance(leaf, np.generic) else kind_of(leaf)
+            if kind is None or kind.dtype_name(leaf) != "float32":
+                return leaf
+            if any(leaf is value for _, value, _ in self._written):
+                return leaf
+            if isinstance(source.dtype, np.dtype) or kind.foreign:
+                with np.errstate(over="ignore"):
+                    return kind.astype(leaf, dtype, source)
+            return leaf.astype(dtype) if dtype == "float16" else leaf
+
+        return tree.map_leaves(convert, result)
+
+
+def _supported(name: str, raw: Array, role: int) -> Array:
+    """`raw` in native byte order, or a `TypeError` if no op takes its dtype."""
+    native = raw.dtype.newbyteorder("=") if raw.dtype.kind != "T" else raw.dtype
+    if native in PLAIN_DTYPES or native == np.float16:
+        return raw if raw.dtype.isnative else raw.astype(native)
+    if role & _TEXT and raw.dtype.kind in "USOT":
+        return raw
+    raise TypeError(
+        f"{name} must hold booleans, integers or floats of up to 64 bits, got dtype {raw.dtype}"
+    )

@@ -1,0 +1,289 @@
+"""Dispatch: the decorator of public ops, and the choice between CPU and CUDA variants."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy import ndarray
+
+from jitops._core import devices
+from jitops._core.arrays.kinds import NUMPY, PLAIN_DTYPES, Array, Traced, detach, is_cupy, kind_of
+from jitops._core.calls.boundary import Boundary, Role, is_plain
+from jitops._core.calls.replay import Plans
+from jitops._core.devices import CPU
+from jitops._core.tree import map_named
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FIRST: Any = object()
+_CONSTANT, _NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
+    int, (Role.CONSTANT, Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
+)
+
+
+@functools.cache
+def _hidden_from_dynamo() -> Any:
+    return sys.modules["torch"].compiler.disable(lambda function, *args: function(*args))
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` so that ``torch.compile`` breaks its graph instead of tracing into Numba."""
+    if "torch._dynamo" in sys.modules:
+        return _hidden_from_dynamo()(function, *args)
+    return function(*args)
+
+
+def _is_several(value: Any, role: int) -> bool:
+    return bool(
+        (role & _TUPLE and isinstance(value, tuple))
+        or (role & _SEQUENCE and isinstance(value, list | tuple))
+    )
+
+
+def _each(name: str, values: Any) -> list[tuple[str, Any]]:
+    return [(f"{name}[{i}]", item) for i, item in enumerate(values)]
+
+
+def _passes(value: Any, role: int) -> bool:
+    """Whether `value` is a number, or a tuple of plain arrays, that its role lets through."""
+    if type(value) is not tuple or not role & (_TUPLE | _SEQUENCE):
+        return bool(role & _NUMBER) and type(value) in (bool, int, float)
+    for item in value:
+        if not (is_plain(item) or _passes(item, role & _NUMBER)):
+            return False
+    return True
+
+
+def _holds_plain(x: Any) -> bool:
+    return isinstance(x, Traced) and is_plain(x.array)
+
+
+def _is_ready_on(device: int, x: Any) -> bool:
+    return (
+        is_cupy(x)
+        and x.dtype in PLAIN_DTYPES
+        and x.data.device_id == device
+        and not x.data.ptr % x.itemsize
+    )
+
+
+class _Crossing:
+    """Calls an op's body on anything but plain NumPy arrays."""
+
+    def __init__(
+        self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
+    ) -> None:
+        self.function = function
+        self.parameters = parameters = inspect.signature(function, follow_wrapped=False).parameters
+        names = sorted(roles, key=list(parameters).index)
+        self.roles = {name: int(roles[name]) for name in names}
+        self.nullable = {*nullable, *(name for name in names if parameters[name].default is None)}
+        self.narrow = names[0] if narrow is _FIRST else narrow
+        self.writes = max(self.roles.values()) >= _OUT
+        # A plan would freeze a random op's draw.
+        self.plans = (
+            None if "rng" in self.parameters else Plans(function.__name__, self._by_position)
+        )
+
+    def route(self, values: dict[str, Any]) -> Any:
+        """`values` holds every argument by name."""
+        try:
+            if self.plans and (result := self.plans.run(tuple(values.values()))) is not None:
+                return result
+            return self.function(**values) if self._needs_no_boundary(values) else self.call(values)
+        except Exception as error:
+            devices.name_failure(error, self.function.__name__)
+            raise
+
+    def _by_position(self, values: tuple[Any, ...]) -> Any:
+        return self.call(dict(zip(self.parameters, values, strict=True)))
+
+    def _needs_no_boundary(self, values: dict[str, Any]) -> bool:
+        """Whether all arrays are CuPy's, or Variables of them, on the current GPU."""
+        device = None
+        for name, role in self.roles.items():
+            if (value := values[name]) is None and name in self.nullable:
+                continue
+            if not (role & _CONSTANT or self.writes):
+                value = detach(value)
+            if device is None and is_cupy(value):
+                device = devices.current_device()
+            if role >= _OUT or device is None or not _is_ready_on(device, value):
+                return False
+        return device is not None
+
+    def call(self, values: dict[str, Any]) -> Any:
+        arguments = []
+        for name, role in self.roles.items():
+            value = values[name]
+            arguments += _each(name, value) if _is_several(value, role) else [(name, value)]
+        for name, value in arguments:
+            if value is None and name not in self.nullable:
+                raise TypeError(f"{name} must be an array, got None")
+        with Boundary(arguments) as boundary:
+            written = None
+            for name, role in self.roles.items():
+                if (value := values[name]) is None:
+                    continue
+                if role & _OUT or (role & _INPLACE and values["inplace"]):
+                    written = name
+                    values[name] = boundary.take_written(name, value, role)
+                elif _is_several(value, role):
+                    values[name] = tuple([boundary.take(*x, role) for x in _each(name, value)])
+                    if f"{name}[0]" in boundary.halves:
+                        boundary.halves[name] = boundary.halves[f"{name}[0]"]
+                else:
+                    values[name] = boundary.take(name, value, role)
+            if written and boundary.differentiated:
+                raise TypeError(
+                    f"{written} cannot be changed in place while {boundary.differentiated} is "
+                    "being differentiated: drop inplace=True or out=, or use jitops.stop_gradient"
+                )
+            return boundary.give(self.function(**values), self.narrow)
+
+
+# Plain NumPy arrays, and Variables of them, need no conversion either way. A wrapper with the op's
+# own parameters finds that out in half the time of one that takes ``*args`` and ``**kwargs``.
+_WRAPPER = """
+def public({parameters}):
+    if {all_plain}:
+        return _function({passed})
+    return _eagerly(_cross, {{{named}}})
+"""
+
+
+def _plain_test(name: str, crossing: _Crossing) -> str:
+    role = crossing.roles[name]
+    array = f"{name}.dtype in _PLAIN" + f" and {name}.flags.carray" * (role >= _OUT)
+    others = [f"{name} is None"] if name in crossing.nullable else []
+    if role & (_NUMBER | _TUPLE | _SEQUENCE):
+        others.append(f"_passes({name}, {role})")
+    if not (role & _CONSTANT or crossing.writes):
+        others.append(f"_holds_plain({name})")
+    return f"({array} if _type({name}) is _ndarray else {' or '.join(others) or False})"
+
+
+@functools.cache
+def _compiled(source: str) -> CodeType:
+    # Named as a part of the package, so that the search for the user's own frame passes over it.
+    return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
+
+
+def _wrapper(crossing: _Crossing) -> Any:
+    function, parameters = crossing.function, crossing.parameters.values()
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
+    source = _WRAPPER.format(
+        parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
+        all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
+        passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
+        named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
+    )
+    namespace = {
+        "__builtins__": builtins,  # torch.compile expects every function's globals to have it
+        "_function": function,
+        "_cross": crossing.route,
+        "_eagerly": eagerly,
+        "_passes": _passes,
+        "_holds_plain": _holds_plain,
+        "_type": type,
+        "_ndarray": ndarray,
+        "_PLAIN": PLAIN_DTYPES,
+    }
+    named = _compiled(source).replace(co_name=function.__name__)
+    public = FunctionType(named, namespace, None, function.__defaults__)
+    public.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(public, function)
+
+
+def op(
+    *arrays: str, narrow: Any = _FIRST, nullable: tuple[str, ...] = (), **roles: Role
+) -> Callable[[F], F]:
+    """Make a function a public op. Name its array arguments, with a `Role` where they have one.
+
+    The body receives NumPy or CuPy arrays, or Variables of them, on one device (the current one),
+    in native byte order, with half precision widened to float32. They may have any layout. Its
+    results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
+    the first array argument. An argument may be None if that is its default or it is `nullable`.
+    """
+
+    def decorate(function: F) -> F:
+        crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
+        return cast(F, _wrapper(crossing))
+
+    return decorate
+
+
+class Variants:
+    """A function with a CPU and a CUDA variant; the positional arguments' device picks one."""
+
+    def __init__(self, cpu: Callable[..., Any]) -> None:
+        self.cpu = self.cuda = cpu
+
+    def defcuda(self, function: F) -> F:
+        """Use `function` when the arrays are on a GPU. It receives and returns CuPy arrays."""
+        self.cuda = function
+        return function
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        for arg in args:
+            if type(arg) is ndarray or (kind := kind_of(arg)) is NUMPY:
+                break
+            if kind is not None:
+                if arg.data.device_id == devices.current_device():
+                    return self.cuda(*args, **options)
+                with arg.device:
+                    return self.cuda(*args, **options)
+        return self.cpu(*args, **options)
+
+
+def get_array_module(*arrays: Array) -> Any:
+    """Return ``cupy`` if the arrays are on a GPU, else ``numpy``.
+
+    Parameters
+    ----------
+    *arrays : array
+        Arrays of any supported kind, on one device. Lists and numbers are ignored.
+
+    Examples
+    --------
+    >>> jo.get_array_module(np.zeros(3), 2.0) is np
+    True
+    """
+    device = Boundary((f"arrays[{i}]", x) for i, x in enumerate(arrays)).device
+    return np if device == CPU else devices.cupy()
+
+
+def to_device(tree: Any, device: str) -> Any:
+    """Move an array, or nested lists, tuples and dicts of arrays, to a device.
+
+    NumPy and CuPy arrays turn into each other; torch and JAX arrays keep their kind. An array that
+    is already there is returned as it is, and so is anything that is not an array.
+
+    Parameters
+    ----------
+    tree : array, list, tuple or dict
+    device : str
+        ``"cpu"``, ``"cuda"`` (CuPy's current device) or ``"cuda:N"``.
+
+    Examples
+    --------
+    >>> jo.to_device({"w": np.ones(2), "step": 3}, "cpu")
+    {'w': array([1., 1.]), 'step': 3}
+    """
+    target = devices.parse_device(device)
+
+    def move(name: str, leaf: Any) -> Any:
+        Boundary([(name, leaf)])
+        kind = kind_of(leaf)
+        return leaf if kind is None else kind.to_device(leaf, target)
+
+    return map_named(move, tree, "tree")

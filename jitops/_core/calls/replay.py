@@ -1,0 +1,219 @@
+"""Plans: what an op does on a GPU for one signature, recorded once and then replayed.
+
+A signature is the kind, dtype and layout of each array, and the value of each option. Replaying
+skips the op's checks and choices, and makes no array but the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+from jitops._core import devices, tree
+from jitops._core.arrays.kinds import (
+    CUPY,
+    GPU_KINDS,
+    TRACED,
+    Array,
+    Kind,
+    Replayed,
+    detach,
+    device_of,
+)
+from jitops._core.arrays.layout import is_permuted_dense
+from jitops._core.calls.sketch import (
+    Address,
+    CheckFailed,
+    Pending,
+    Recording,
+    Sketch,
+    Step,
+    Unrecordable,
+)
+
+_LITERALS = frozenset({type(None), bool, int, str})
+_MOST_PLANS = 512  # for one op
+_ALIGNMENT = 256  # of each buffer in the scratch
+_NEW, _SEEN = object(), object()
+
+
+class Call:
+    """The signature of a call, as `key`, and the arrays in it with their addresses."""
+
+    __slots__ = ("addresses", "arrays", "key", "kind")
+
+    def __init__(self) -> None:
+        self.key: list[Any] = []
+        self.arrays: list[Array] = []
+        self.addresses: list[int] = []
+        self.kind: Any = None
+
+    def read(self, values: Sequence[Any]) -> bool:
+        """Take in `values`; say whether they are only options and GPU arrays of one kind."""
+        key = self.key
+        for value in values:
+            key.append(cls := type(value))
+            if cls in _LITERALS:
+                key.append(value)
+            elif (kind := GPU_KINDS.get(cls)) is not None:
+                found, results = kind.locate(value), CUPY if kind is TRACED else kind
+                if found is None or (self.kind or results) is not results:
+                    return False
+                self.kind = results
+                self.arrays.append(value)
+                self.addresses.append(found[0])
+                key.append(found[1])
+            elif cls is float:
+                key.append(value.hex())  # 0.0 and -0.0 are equal, and NaN is not
+            elif cls is tuple and self.read(value):
+                key.append(len(value))
+            else:
+                return False
+        return True
+
+    def watched(self) -> list[bool]:
+        """Whether each array is being differentiated."""
+        return [GPU_KINDS[type(x)].needs_grad(x) for x in self.arrays]
+
+    def sketches(self, recording: Recording) -> list[Sketch]:
+        if any(device_of(x) != recording.device.id for x in self.arrays):
+            raise Unrecordable
+        return [recording.given(*self.kind.layout_of(detach(x))) for x in self.arrays]
+
+
+def buffer_of(x: Sketch) -> int:
+    return x.data.ptr.buffer
+
+
+def _fills_a_buffer(x: Any, recording: Recording) -> bool:
+    whole = type(x) is Sketch and not x.data.ptr.offset and is_permuted_dense(x)
+    return whole and recording.sizes[buffer_of(x)] == x.nbytes
+
+
+def buffers_in(steps: Sequence[Step]) -> set[int]:
+    return {x.buffer for step in steps for x in step.numbers if type(x) is Address}
+
+
+class Plan:
+    """Recorded `steps`, ready to run on the `given` buffers.
+
+    The `outputs` become arrays of `kind`, and all other buffers parts of one scratch. A step that
+    returns numbers adds them to the outputs.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        steps: Sequence[Step],
+        given: Sequence[int],
+        outputs: Sequence[Any],
+        kind: Replayed,
+    ) -> None:
+        if not all(_fills_a_buffer(x, recording) for x in outputs):
+            raise Unrecordable
+        self._kind, self._device = kind, recording.device.id
+        self._layouts = [kind.layout_for(x) for x in outputs]
+        # A run has the address of each given buffer, then of each output, then of the scratch.
+        buffers = [*given, *map(buffer_of, outputs)]
+        places = {buffer: (k, 0) for k, buffer in enumerate(buffers)}
+        if len(places) < len(buffers):
+            raise Unrecordable
+        self._scratch = 0
+        for buffer in sorted(buffers_in(steps) - places.keys()):
+            places[buffer] = len(buffers), self._scratch
+            self._scratch += -(-(recording.sizes[buffer] or 1) // _ALIGNMENT) * _ALIGNMENT
+        self._steps = [
+            (
+                run,
+                numbers,
+                [
+                    (position, places[x.buffer][0], places[x.buffer][1] + x.offset)
+                    for position, x in enumerate(numbers)
+                    if type(x) is Address
+                ],
+            )
+            for run, numbers in steps
+        ]
+
+    def run(self, addresses: list[int]) -> list[Array]:
+        """The outputs. It extends `addresses`, and may raise `CheckFailed`."""
+        kind, outputs = self._kind, []
+        for layout in self._layouts:
+            array, address = kind.allocate(layout)
+            outputs.append(array)
+            addresses.append(address)
+        if self._scratch:  # freed on return: the allocators order its reuse on the stream
+            _owner, address = kind.reserve(self._scratch, self._device)
+            addresses.append(address)
+        stream = kind.current_stream(self._device)
+        for run, numbers, pointers in self._steps:
+            numbers = numbers.copy()
+            for position, which, offset in pointers:
+                numbers[position] = addresses[which] + offset
+            if words := run(stream, numbers):
+                outputs.append(words)
+        return outputs
+
+
+Body = Callable[[tuple[Any, ...]], Any]
+"""An op, given all its arguments in one tuple."""
+Replay = Callable[[Call], Any]
+"""Gives the op's result for a call of the recorded signature, or None if it cannot."""
+
+
+def with_arrays(values: tuple[Any, ...], arrays: Iterable[Any]) -> tuple[Any, ...]:
+    """`values` with the next of `arrays` in place of each GPU array or `...`."""
+    supply = iter(arrays)
+    return tree.map_leaves(
+        lambda x: next(supply) if x is ... or type(x) in GPU_KINDS else x, values
+    )
+
+
+def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
+    with Recording() as recording:
+        result = body(with_arrays(values, call.sketches(recording)))
+    if type(result) is not Pending:
+        several = type(result) is tuple
+        result = Pending(
+            (lambda *x: x) if several else lambda x: x, result if several else [result]
+        )
+    finish, given = result.finish, range(len(call.arrays))
+    plan = Plan(recording, recording.steps, given, result.arrays, call.kind)
+    return lambda call: finish(*plan.run(call.addresses))
+
+
+class Plans:
+    """The plans of one op."""
+
+    # Filled by `autodiff`: for each kind, what records a call that is being differentiated.
+    with_gradient: ClassVar[dict[Kind, Callable[[str, Body, Call, tuple[Any, ...]], Replay]]] = {}
+
+    def __init__(self, name: str, body: Body) -> None:
+        self._name, self._body = name, body
+        self._replays: dict[tuple[Any, ...], Any] = {}
+
+    def run(self, values: tuple[Any, ...]) -> Any:
+        """The op's result, or None if the call has to go the ordinary way.
+
+        A signature is recorded when it comes a second time, which that of a ragged batch may never.
+        """
+        call = Call()
+        if not call.read(values) or call.kind is None:
+            return None
+        key = devices.current_device(), *call.key
+        if (replay := self._replays.get(key, _NEW)) is _NEW:
+            if len(self._replays) >= _MOST_PLANS:
+                self._replays.clear()
+            self._replays[key] = _SEEN
+            return None
+        if replay is _SEEN:
+            try:
+                record = Plans.with_gradient[call.kind] if any(call.watched()) else _record
+                replay = record(self._name, self._body, call, values)
+            except Exception:  # if it is the caller's error, the ordinary call raises it again
+                replay = None
+            self._replays[key] = replay
+        try:
+            return replay and replay(call)
+        except CheckFailed:
+            return None

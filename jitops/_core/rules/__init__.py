@@ -1,0 +1,1 @@
+"""What kernels call: scalar mathematics, and the vector and warp operations of each device."""

@@ -1,0 +1,1 @@
+"""Formulas of two boxes, and the loops that apply and differentiate them."""

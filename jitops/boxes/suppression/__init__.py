@@ -1,0 +1,1 @@
+"""Turning overlapping candidates into detections."""

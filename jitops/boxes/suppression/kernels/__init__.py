@@ -1,0 +1,1 @@
+"""The search, sorting and suppression that each device does."""

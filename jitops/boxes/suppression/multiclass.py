@@ -1,0 +1,213 @@
+"""Suppression for a whole batch of images with a score for every class."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import as_float, dense, empty
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import Variants, op
+from jitops._core.checks import as_bool, as_int, one_of
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.cuda import cuda_kernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.rules.warp import thread_count, thread_index
+from jitops.boxes.arguments import dense_floats, nan_error
+from jitops.boxes.formulas.upright import METRICS
+from jitops.boxes.suppression.greedy import as_criterion, as_score_threshold
+from jitops.boxes.suppression.kernels import nms_cpu, nms_cuda, ranking_cpu, ranking_cuda
+from jitops.boxes.suppression.kernels.criterion import Criterion
+from jitops.boxes.suppression.kernels.ranking_cuda import FIRST_NAN, KEPT
+from jitops.boxes.suppression.kernels.tree_cpu import NO_GROUPS
+
+
+def _pad(out: tuple[Array, ...]) -> None:
+    for array, padding in zip(out, (0, 0, -1, -1, 0), strict=True):
+        array.fill(padding)
+
+
+@rule
+def _emit(image: int, k: int, index: int, classes: int, boxes: Any, out: Any) -> tuple[int, int]:
+    """Write all but the score of the detection with a flat `index`, or padding if that is -1."""
+    out_boxes, out_classes, out_rows = out
+    row, label = (index // classes, index % classes) if index >= 0 else (-1, -1)
+    for c in range(4):
+        out_boxes[image, k, c] = boxes[image, row, label % boxes.shape[2], c] if index >= 0 else 0
+    out_classes[image, k], out_rows[image, k] = label, row
+    return row, label
+
+
+@kernel
+def _collect_image(image: int, kept: Any, classes: int, boxes: Any, *out: Any) -> None:
+    for k in range(out[0].shape[1]):
+        _emit(image, k, kept[k] if k < len(kept) else -1, classes, boxes, out)
+
+
+def _refuse_nan(firsts: list[int], classes: int) -> None:
+    """`firsts` has the flat index of each image's first candidate with a NaN, or -1."""
+    for image, index in enumerate(firsts):
+        if index >= 0:
+            raise nan_error(f"image {image}, row {index // classes}, class {index % classes}")
+
+
+@Variants
+def _detect(
+    boxes: Array,
+    scores: Array,
+    out: Any,
+    floor: float,
+    test: Criterion,
+    agnostic: bool,
+    check: bool,
+) -> None:
+    images, n, classes = scores.shape
+    out_boxes, out_scores, out_classes, out_rows, counts = out
+    firsts, by_class = [-1] * images, boxes.reshape(images, n, -1, 4)
+    out_scores.fill(0)
+
+    def detect(lo: int, hi: int) -> None:
+        for image in range(lo, hi):
+            listed, own = boxes[image].reshape(-1, 4), scores[image]
+            order, firsts[image] = ranking_cpu.rank(listed, own, floor)
+            places = order // classes if boxes.ndim == 3 else order
+            groups = NO_GROUPS if agnostic else order % classes
+            kept = order[nms_cpu.suppress(listed, places, groups, test, out_rows.shape[1])]
+            _collect_image(image, kept, classes, by_class, out_boxes, out_classes, out_rows)
+            counts[image], out_scores[image, : len(kept)] = len(kept), own.flat[kept]
+
+    run_ranges(detect, images, scores.size // 4)
+    if check:
+        _refuse_nan(firsts, classes)
+
+
+@cuda_kernel
+def _collect(
+    boxes: Any,
+    scores: Any,
+    state: Any,
+    out_boxes: Any,
+    out_scores: Any,
+    out_classes: Any,
+    out_rows: Any,
+    counts: Any,
+) -> None:
+    """Turn the flat indices in `out_rows` into the padded results."""
+    images, limit = out_rows.shape
+    classes = scores.shape[2]
+    for i in range(thread_index(), images * limit, thread_count()):
+        image, k = i // limit, i % limit
+        index = out_rows[image, k] if k < state[image, KEPT] else -1
+        row, label = _emit(image, k, index, classes, boxes, (out_boxes, out_classes, out_rows))
+        out_scores[image, k] = scores[image, row, label] if index >= 0 else 0
+        if k == 0:
+            counts[image] = state[image, KEPT]
+
+
+@_detect.defcuda
+def _detect_cuda(
+    boxes: Array,
+    scores: Array,
+    out: Any,
+    floor: float,
+    test: Criterion,
+    agnostic: bool,
+    check: bool,
+) -> None:
+    images, n, classes = scores.shape
+    scores, listed, kept = dense(scores), boxes.reshape(-1, 4), out[3]
+    order, state = ranking_cuda.rank(listed, scores.reshape(images, -1), floor)
+    if kept.size:
+        nms_cuda.suppress(listed, 1 if agnostic else classes, test, order, state, kept)
+        by_class = boxes.reshape(images, n, -1, 4)
+        _collect.cover(kept.size, by_class, scores, state, *out)
+    else:
+        _pad(out)
+    if check:
+        from_end = state.get()[:, FIRST_NAN].tolist()
+        _refuse_nan([n * classes - k if k else -1 for k in from_end], classes)
+
+
+@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, narrow=("boxes", "scores"))
+def multiclass_nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    *,
+    score_threshold: float | None,
+    max_output: int,
+    class_agnostic: bool = False,
+    inclusive: bool = False,
+    offset: int = 0,
+    metric: str = "iou",
+    check: bool = True,
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Turn a batch of raw detections into each image's best `max_output`, in padded arrays.
+
+    Every pair of a row and a class whose score is above `score_threshold` is a candidate, and each
+    class is suppressed as by `nms`. Equal scores keep the lower row first, then the lower class.
+    On CUDA this takes at most six launches, whatever the batch and the data.
+
+    Parameters
+    ----------
+    boxes : array, shape (B, N, 4) or (B, N, C, 4)
+        Rows ``(x1, y1, x2, y2)``, shared by the classes or one for each.
+    scores : array, shape (B, N, C)
+    iou_threshold, score_threshold, inclusive, offset, metric
+        As for `nms`.
+    max_output : int
+        K, the most detections of one image, over all classes.
+    class_agnostic : bool
+        Let different classes suppress each other.
+    check : bool
+        Raise `ValueError` for a candidate that holds NaN, which waits for the GPU once. With False
+        such candidates are skipped, and nothing waits.
+
+    Returns
+    -------
+    boxes : array, shape (B, K, 4)
+        Best score first, padded with 0.
+    scores : array, shape (B, K)
+        Padded with 0.
+    classes, indices : arrays of int64, shape (B, K)
+        Each detection's class and its row in the input, padded with -1.
+    counts : array of int64, shape (B,)
+        The number of detections in each image.
+
+    Examples
+    --------
+    >>> boxes = [[[0, 0, 10, 10], [1, 1, 10, 10]]]
+    >>> scores = [[[0.9, 0.1], [0.8, 0.7]]]
+    >>> _, best, classes, indices, counts = jo.multiclass_nms(
+    ...     boxes, scores, 0.5, score_threshold=0.25, max_output=3
+    ... )
+    >>> best, classes, indices, counts
+    (array([[0.9, 0.7, 0. ]]), array([[ 0,  1, -1]]), array([[ 0,  1, -1]]), array([2]))
+    """
+    if scores.ndim != 3:
+        raise ValueError(f"scores must have shape (B, N, C), got shape {scores.shape}")
+    shared, by_class = (*scores.shape[:2], 4), (*scores.shape, 4)
+    if boxes.shape not in (shared, by_class):
+        raise ValueError(
+            f"boxes must have shape {shared} or {by_class} to go with scores, "
+            f"got shape {boxes.shape}"
+        )
+    boxes, scores = dense_floats(boxes), as_float(scores)
+    test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, inclusive, offset, boxes)
+    floor = as_score_threshold(score_threshold, scores)
+    flags = as_bool("class_agnostic", class_agnostic), as_bool("check", check)
+    shape = (len(scores), as_int("max_output", max_output, minimum=0))
+    out = (
+        empty(boxes, (*shape, 4), boxes.dtype),
+        empty(boxes, shape, scores.dtype),
+        empty(boxes, shape, np.int64),
+        empty(boxes, shape, np.int64),
+        empty(boxes, shape[:1], np.int64),
+    )
+    if scores.size:
+        _detect(boxes, scores, out, floor, test, *flags)
+    else:
+        _pad(out)
+    return out

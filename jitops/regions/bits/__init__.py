@@ -1,0 +1,1 @@
+"""Images as planes of bits."""

@@ -1,0 +1,270 @@
+"""Labeling on the CPU: union-find over runs.
+
+Runs are numbered from 1 in memory order, and a union keeps the lower number, so a region's root is
+its first run. Threads join the runs within a strip each; the seams follow. One ordered pass then
+numbers the roots, which makes the result independent of the strips.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.rules.scalar import lowest_bit, popcount
+from jitops.regions.bits.pack import in_strips, pack_strips
+from jitops.regions.bits.planes import (
+    ALL,
+    DISTANCE,
+    FOREGROUND,
+    I64,
+    ONE,
+    SPARE,
+    STARTS,
+    UNSIGNED,
+    WIDE,
+    ZERO,
+    Source,
+    U,
+    contacts,
+    inside,
+    low_bits,
+    window,
+)
+from jitops.regions.bits.simd_cpu import (
+    MASKS,
+    SPREADS,
+    copy_within,
+    differ,
+    differ_from,
+    differ_from_ramp,
+    paint_eight,
+)
+from jitops.regions.labeling.links import Plan
+from jitops.regions.labeling.numbering import dtype_for
+from jitops.regions.labeling.reorder import reorder
+
+NARROW_LIMIT = 2**32 - 16  # runs and positions below it are kept in 32 bits
+_CHUNK = 256  # words that all links visit in turn, while their runs are in the cache
+_OVERREAD = 9  # entries after the last run that `paint_eight` may load
+
+
+@rule
+def _runs_before(planes: Any, position: int) -> Any:
+    row = U((position >> 6) + 1)
+    return planes[row, SPARE] + U(popcount(planes[row, STARTS] & low_bits(position & 63)))
+
+
+@rule
+def _unite(parent: Any, a: Any, b: Any) -> None:
+    """Rem's algorithm with splicing: climb from whichever side has the higher parent."""
+    above_a, above_b = U(parent[a]), U(parent[b])
+    while above_a != above_b:
+        a, b = (a, b) if above_a > above_b else (b, a)
+        above_a, above_b = max(above_a, above_b), min(above_a, above_b)
+        parent[a] = above_b
+        if a == above_a:
+            break
+        a, above_a = above_a, U(parent[above_a])
+
+
+@rule
+def _equal(values: Any, here: int, there: int) -> Any:
+    """The bits ``values[here + k] == values[there + k]``, where both exist."""
+    if there >= 0 and here + 64 <= values.size:
+        return ~differ(values, here, there)
+    equal = ZERO
+    for k in range(max(0, -there), min(64, values.size - here)):
+        equal |= U(values[here + k] == values[there + k]) << U(k)
+    return equal
+
+
+@rule
+def _join_word(
+    planes: Any, parent: Any, links: Any, link: Any, word: int, fresh: bool, values: Any
+) -> None:
+    """Follow one link from one word. If `fresh`, no run that starts there has been joined yet."""
+    number, distance, wide = link
+    facing, left, right = contacts(planes, word, distance, wide)
+    todo = facing | left | right
+    if not todo:
+        return
+    todo &= inside(links, number, word)
+    here, there = 64 * word, 64 * word - distance
+    ours, our_base = planes[U(word + 1), STARTS], planes[U(word + 1), SPARE]
+    theirs, their_base = window(planes, STARTS, there), _runs_before(planes, there)
+    if values is not None:
+        equal = _equal(values, here, there)
+        # A run that equals the one it faces differs from that one's neighbours.
+        corners = todo & (left | right) & ~(equal | (equal << ONE))
+        todo &= facing & equal
+        while corners:
+            bit, upto = lowest_bit(corners), corners ^ (corners - ONE)
+            a, b = our_base + U(popcount(ours & upto)), their_base + U(popcount(theirs & upto))
+            if left >> U(bit) & ONE and values[here + bit] == values[there + bit - 1]:
+                _unite(parent, a, b - (theirs >> U(bit) & ONE))
+                fresh = False
+            if right >> U(bit) & ONE and values[here + bit - 1] == values[there + bit]:
+                _unite(parent, a - (ours >> U(bit) & ONE), b)
+                fresh = False
+            corners &= corners - ONE
+    if fresh and ours == theirs and ours == todo:  # the same runs again, as along upright edges
+        for k in range(1, popcount(ours) + 1):
+            parent[our_base + U(k)] = parent[their_base + U(k)]
+        return
+    while todo:
+        upto = todo ^ (todo - ONE)
+        _unite(parent, our_base + U(popcount(ours & upto)), their_base + U(popcount(theirs & upto)))
+        todo &= todo - ONE
+
+
+@rule(inline=False)
+def _join(
+    lo: int,
+    hi: int,
+    first: int,
+    last: int,
+    seam: bool,
+    planes: Any,
+    parent: Any,
+    row: int,
+    links: Any,
+    values: Any,
+) -> None:
+    """Join the runs of the strip of words `lo` to `hi`, which follow run `first` and end at `last`.
+
+    Links that may reach an earlier strip's runs are left for a second call, the `seam`.
+    """
+    for word in range(lo, hi if first and not seam else lo):
+        planes[U(word + 1), SPARE] += U(first)
+    own = (64 * lo + row - 1) // row * row  # the first row that begins in the strip
+    for start in range(lo, hi, _CHUNK):
+        stop = min(start + _CHUNK, hi)
+        if not seam:
+            end = I64(planes[stop + 1, SPARE]) if stop < hi else last
+            for run in range(I64(planes[start + 1, SPARE]) + 1, end + 1):
+                parent[U(run)] = run
+        for number in range(len(links)):
+            link = (number, links[number, DISTANCE], links[number, WIDE])
+            reaching = link[1] >> 6
+            within = (own + link[1] + 63) >> 6 if lo else reaching
+            for word in range(
+                max(start, reaching if seam else within), min(stop, within) if seam else stop
+            ):
+                _join_word(planes, parent, links, link, word, number == 0 and not seam, values)
+
+
+@rule
+def _number_runs(parent: Any, lo: int, hi: int, count: int) -> int:
+    """Label runs `lo` to `hi`, which follow `count` roots; return the new count."""
+    if hi - lo == 64 and differ_from_ramp(parent, lo, lo) == ALL:  # no roots
+        first = parent[lo]
+        if not differ_from(parent, lo, first):  # one large region
+            label = parent[first]
+            for k in range(64):
+                parent[U(lo + k)] = label
+        elif I64(first) + 64 <= lo and not differ_from_ramp(parent, lo, first):  # upright stripes
+            copy_within(parent, lo, I64(first))
+        else:
+            for k in range(64):
+                parent[U(lo + k)] = parent[parent[U(lo + k)]]
+        return count
+    for run in range(lo, hi):
+        above = parent[U(run)]
+        count += I64(above) == run
+        parent[U(run)] = count  # read back at once if the run is a root
+        parent[U(run)] = parent[above]
+    return count
+
+
+@rule(inline=False)
+def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any) -> int:
+    """Replace each run's parent by its label; return the highest count of an image."""
+    done, highest = 0, 0
+    for image in range(counts.size):
+        end = runs
+        if image + 1 < counts.size:
+            end = I64(_runs_before(planes, (image + 1) * (size // counts.size)))
+        count = I64(0)
+        for run in range(done + 1, end + 1, 64):
+            count = _number_runs(parent, run, min(run + 64, end + 1), count)
+        counts[image], highest, done = count, max(highest, count), end
+    return highest
+
+
+@rule(inline=False)
+def _paint(lo: int, hi: int, first: int, last: int, planes: Any, table: Any, out: Any) -> None:
+    for word in range(lo, hi):
+        row, at = U(word + 1), 64 * word
+        found, starts = planes[row, FOREGROUND], planes[row, STARTS]
+        run = I64(planes[row, SPARE])
+        if at + 64 > out.size:
+            for k in range(out.size - at):
+                run += I64(starts >> U(k) & ONE)
+                out[at + k] = table[run] if found >> U(k) & ONE else 0
+            break
+        for eighth in range(8):
+            k = 8 * eighth
+            byte, mask = I64(starts >> U(k)) & 255, MASKS + 8 * (I64(found >> U(k)) & 255)
+            paint_eight(out, at + k, table, run + (byte & 1), SPREADS, 8 * byte, mask)
+            run += popcount(byte)
+
+
+_join_strip, _number_all, _paint_strip = kernel(_join), kernel(_number), kernel(_paint)
+
+
+@kernel
+def _label_alone(
+    planes: Any, parent: Any, row: int, links: Any, values: Any, out: Any, counts: Any
+) -> None:
+    """The three steps in one call, which is most of the cost of a small image."""
+    zero = I64(0)  # a literal would get builds of its own
+    words, runs = len(planes) - 1, parent.size - _OVERREAD
+    _join(zero, words, zero, runs, words < 0, planes, parent, row, links, values)
+    _number(planes, parent, runs, out.size, counts)
+    _paint(zero, words, zero, runs, planes, parent, out)
+
+
+def _index_dtype(highest: int) -> Any:
+    return np.uint32 if highest < NARROW_LIMIT else np.uint64
+
+
+def label_stack(
+    source: Source,
+    plan: Plan,
+    by_value: bool,
+    dtype: np.dtype[Any] | None,
+    out: np.ndarray | None,
+    reversed_shape: tuple[int, ...] | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Flat labels, in `out` if given, and each image's count.
+
+    With `reversed_shape`, the images have that shape and are numbered in Fortran order.
+    """
+    images, row, comb, joins_rows, bridges, links = plan
+    how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
+    planes, strips = pack_strips(source, how)
+    values, runs, counts = source[0], strips[-1][3], np.empty(images, np.int64)
+    size = values.size
+    table = np.empty(runs + _OVERREAD, _index_dtype(runs))
+    forest = (planes, table, row, links, values if by_value else None)
+    if len(strips) == 1 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
+        out = np.empty(size, np.int32)
+        _label_alone(*forest, out, counts)
+        return out, counts
+    in_strips(_join_strip, strips, False, *forest)
+    for strip in strips[1:]:
+        _join_strip(*strip, True, *forest)
+    highest = _number_all(planes, table, runs, size, counts[:1] if reversed_shape else counts)
+    if reversed_shape:
+        reorder(planes, table[: runs + 1], highest, reversed_shape, _index_dtype(size), counts)
+        highest = int(counts.max())
+    dtype = dtype_for(highest, dtype)
+    if out is None:
+        out = np.empty(size, dtype)
+    bits = UNSIGNED[dtype.itemsize]
+    table = table.astype(bits, copy=False)
+    # The same strips again, so that each core finds its planes and runs in its own cache.
+    in_strips(_paint_strip, strips, planes, table, out.view(bits))
+    return out, counts

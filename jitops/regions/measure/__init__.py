@@ -1,0 +1,1 @@
+"""Measurements of each region, from its runs."""

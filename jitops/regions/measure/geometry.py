@@ -1,0 +1,199 @@
+"""What the runs alone tell about each region, and painting a value over each.
+
+Results have the slots along their last axis, and the caller's axes in the caller's order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import dense
+from jitops._core.jit.compile import rule
+from jitops._core.loops.broadcast import split
+from jitops._core.loops.index import Each
+from jitops.regions.bits.planes import U, as_signed
+from jitops.regions.measure.runs import Runs
+from jitops.regions.measure.sweep import sweep
+
+
+@rule
+def coordinate(position: int, shape: Any, first: int, axis: int) -> Any:
+    """One coordinate of a flat `position` in ``shape[first:]``."""
+    for later in range(len(shape) - 1, first + axis, -1):
+        position = split(position, shape[later])[0]
+    return split(position, shape[first + axis])[1]
+
+
+def coordinates_of(positions: Array, shape: tuple[int, ...]) -> list[Array]:
+    """Like ``np.unravel_index``, but with no check, and so no wait for the GPU."""
+    coordinates = []
+    for size in reversed(shape):
+        coordinates.append(positions % max(size, 1))
+        positions = positions // max(size, 1)
+    return coordinates[::-1]
+
+
+def _area_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, given: Any, numbers: Any
+    ) -> None:
+        add(tables, row, 0, end - start)
+
+    return step
+
+
+def areas(runs: Runs) -> Array:
+    return sweep(_area_step, runs, sums=(1, np.int64))[0].ravel()
+
+
+def _border_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, axes: int, shape: Any
+    ) -> None:
+        span = end - start
+        for axis in range(len(shape) - 1, -1, -1):
+            start, at = split(start, shape[axis])
+            if axes >> axis & 1 and (at == 0 or at + span == shape[axis]):
+                add(tables, row, 0, 1)
+            span = 1
+
+    return step
+
+
+def border_contacts(runs: Runs, axes: tuple[int, ...]) -> Array:
+    """For each slot, a count that is 0 unless it reaches an end of one of `axes`."""
+    last, bits = len(runs.shape) - 1, 0
+    for axis in axes:
+        bits |= 1 << (last - axis if runs.backwards else axis)
+    shape = runs.shape or (1,)
+    table, _ = sweep(_border_step, runs, sums=(1, np.int64), given=as_signed(bits), numbers=shape)
+    return table.ravel()
+
+
+def _extent_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, given: Any, shape: Any
+    ) -> None:
+        ndim, length = len(shape), end - start
+        add(tables, row, ndim, np.float64(length))
+        span = length
+        for axis in range(ndim - 1, -1, -1):
+            at = start
+            if axis:
+                start, at = split(start, shape[axis])
+            add(tables, row, axis, np.float64(length) * (np.float64(2 * at + span - 1) * 0.5))
+            lower(tables, row, axis, at)
+            lower(tables, row, ndim + axis, -at - span)
+            span = 1
+
+    return step
+
+
+@Each
+def _finish_extents(
+    slot: Any, sums: Any, lows: Any, boxes: Any, centres: Any, backwards: bool, averaged: bool
+) -> None:
+    area, ndim = sums[slot, sums.shape[1] - 1], len(centres)
+    boxes[2 * ndim, slot] = area
+    for axis in range(ndim):
+        own = ndim - 1 - axis if backwards else axis
+        centres[axis, slot] = sums[slot, own] / area if averaged else sums[slot, own]
+        boxes[axis, slot] = lows[slot, own] if area else 0
+        boxes[ndim + axis, slot] = -lows[slot, ndim + own] if area else 0
+
+
+def extents(runs: Runs, averaged: bool = True) -> tuple[Array, Array, Array]:
+    """The area; the least coordinates and then the exclusive greatest; and their means or sums."""
+    shape, ndim, rows = runs.shape or (1,), len(runs.shape), len(runs.ids)
+    n = len(shape)
+    sums, lows = sweep(
+        _extent_step, runs, sums=(n + 1, np.float64), lows=(2 * n, np.int64), numbers=shape
+    )
+    xp = array_module(sums)
+    boxes, centres = xp.empty((2 * ndim + 1, rows), np.int64), xp.empty((ndim, rows))
+    _finish_extents.run(rows, 8 * n, sums, lows, boxes, centres, runs.backwards, averaged)
+    return boxes[-1:], boxes[:-1], centres
+
+
+def _scatter_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, centres: Any, shape: Any
+    ) -> None:
+        ndim, length = len(shape), np.float64(end - start)
+        for a in range(ndim):
+            off_a = coordinate(start, shape, 0, a) - centres[slot, a]
+            off_a += (length - 1) / 2 if a == ndim - 1 else 0.0
+            for b in range(a + 1):
+                off_b = off_a if b == a else coordinate(start, shape, 0, b) - centres[slot, b]
+                own = (length * length - 1) / 12 if b == ndim - 1 else 0.0  # the run's variance
+                add(tables, row, a * ndim + b, length * (off_a * off_b + own))
+
+    return step
+
+
+def scatter_matrices(runs: Runs, centroids: Array) -> Array:
+    """The sums of products of the coordinates' distances from the centroid: (axes, axes, slots)."""
+    xp, (ndim, rows) = array_module(centroids), centroids.shape
+    if not ndim:
+        return xp.zeros((0, 0, rows))
+    centres = dense((centroids[::-1] if runs.backwards else centroids).T)
+    sums, _ = sweep(
+        _scatter_step, runs, sums=(ndim * ndim, np.float64), given=centres, numbers=runs.shape
+    )
+    lower = sums.T.reshape(ndim, ndim, rows)
+    full = lower + lower.transpose(1, 0, 2) * (1 - xp.eye(ndim))[:, :, None]
+    return full[::-1, ::-1] if runs.backwards else full
+
+
+def _paint_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, slot: int, start: int, end: int, out: Any, values: Any, channels: int
+    ) -> None:
+        for channel in range(channels):
+            value = values[U(slot * channels + channel)]
+            for at in range(start, end):
+                out[U(at * channels + channel)] = value
+
+    return step
+
+
+def paint(runs: Runs, values: Array) -> Array:
+    """An image with ``values[slot]``, a number or a row of them, over each run; else zeros."""
+    trailing, ndim = values.shape[1:], len(runs.shape)
+    out = array_module(values).zeros(runs.shape + trailing, values.dtype)
+    table, channels = (dense(values).ravel(), trailing[0]) if trailing else (values, 1)
+    sweep(_paint_step, runs, data=out.ravel(), given=table, numbers=channels)
+    return out.transpose(*range(ndim)[::-1], *range(ndim, out.ndim)) if runs.backwards else out
+
+
+def _position_step(add: Any, lower: Any) -> Any:
+    @rule
+    def step(
+        tables: Any, row: int, offset: int, start: int, end: int, out: Any, given: Any, numbers: Any
+    ) -> None:
+        for k in range(end - start):
+            out[U(offset + k)] = start + k
+
+    return step
+
+
+def grouped(runs: Runs) -> tuple[Array, Array]:
+    """The flat positions of the elements, slot by slot, and the edges of the slots among them."""
+    xp = array_module(runs.starts)
+    order = xp.argsort(runs.slots, kind="stable")
+    starts, ends = runs.starts[order], runs.ends[order]
+    lengths = ends - starts
+    edges = xp.zeros(runs.ids.size + 1, np.int64)
+    edges[1:] = areas(runs).cumsum()
+    positions = xp.empty(int(edges[-1]), np.int64)
+    placed = runs._replace(starts=starts, ends=ends, slots=lengths.cumsum() - lengths)
+    sweep(_position_step, placed, data=positions)
+    return positions, edges

@@ -1,0 +1,272 @@
+"""The table of per-region measurements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.layout import cast, dense, float_dtype, require_memory
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.checks import as_positive, one_of, require_integers
+from jitops.regions.measure import geometry, intensity
+from jitops.regions.measure.median import medians
+from jitops.regions.measure.runs import Runs, runs_of, runs_of_index
+from jitops.regions.measure.slots import exact_ids
+
+_SHAPE_DEFAULTS = ("area", "bbox", "centroid")
+_IMAGE_DEFAULTS = ("sum", "mean", "var", "std", "min", "max")
+_OF_SHAPE = (*_SHAPE_DEFAULTS, "covariance")
+_OF_IMAGE = (*_IMAGE_DEFAULTS, "median", "argmin", "argmax", "weighted_centroid")
+_NEED_EXTREMES = frozenset({"min", "max", "median", "argmin", "argmax"})
+_ON_REQUEST = frozenset(_OF_IMAGE) - frozenset(_IMAGE_DEFAULTS)
+_PROPERTIES = dict.fromkeys(("label", *_OF_SHAPE, *_OF_IMAGE))
+
+
+def check_labels(labels: Array) -> Array:
+    """`labels`, if they are integers."""
+    if labels.dtype.kind in "iu":
+        return labels
+    if labels.dtype.kind == "b":
+        raise TypeError("labels must hold integers, got dtype bool: label a mask with jitops.label")
+    require_integers("labels", labels)
+    return labels.astype(np.int32)  # an empty list
+
+
+def _measure_image(runs: Runs, image: Array, names: Set[str], dtype: Any) -> dict[str, Array]:
+    found = {}
+    spread, extremes = "var" in names or "std" in names, not _NEED_EXTREMES.isdisjoint(names)
+    if spread or extremes or "sum" in names or "mean" in names:
+        moments, bounds = intensity.summaries(
+            image, runs=runs, dtype=dtype, spread=spread, extremes=extremes
+        )
+        n = len(moments) // (4 if spread else 2)
+        found["sum"], found["mean"] = moments[:n], moments[n : 2 * n]
+    if spread:
+        moments = detach(moments)
+        found["var"], found["std"] = moments[2 * n : 3 * n], moments[3 * n :]
+    if extremes:
+        bounds = detach(bounds)
+        found["min"], found["max"] = bounds[:n], bounds[n:]
+    if _ON_REQUEST.isdisjoint(names):
+        return found
+    pixels = intensity.pixels_of(detach(image), runs)
+    with np.errstate(all="ignore"):
+        if "weighted_centroid" in names:
+            weighted, masses = intensity.first_moments(pixels, runs)
+            found["weighted_centroid"] = _as_block(weighted / masses)
+        if "median" in names:
+            unordered = found["min"] != found["min"]
+            found["median"] = cast(np.where(unordered, np.nan, medians(pixels, runs)), dtype)
+    if "argmin" in names or "argmax" in names:
+        found["argmin"], found["argmax"] = map(_as_block, intensity.locate(pixels, runs, bounds))
+    return found
+
+
+def _as_block(values: Array) -> Array:
+    return dense(values).reshape(values.shape[0] * values.shape[1], values.shape[2])
+
+
+def measure(runs: Runs, image: Array, names: Set[str], dtype: Any = np.float64) -> dict[str, Array]:
+    """At least the named properties. Sums, means, spreads and medians of the image have `dtype`.
+
+    Each is a dense *block* of shape (columns, slots). The columns count through any axes of
+    coordinates, and then through the channels if the property is the image's.
+    """
+    found = {} if names.isdisjoint(_OF_IMAGE) else _measure_image(runs, image, names, dtype)
+    if "bbox" in names or "centroid" in names or "covariance" in names:
+        found["area"], found["bbox"], found["centroid"] = geometry.extents(runs)
+    elif "area" in names:
+        found["area"] = geometry.areas(runs)[None]
+    if "covariance" in names:
+        with np.errstate(invalid="ignore"):
+            scatter = geometry.scatter_matrices(runs, found["centroid"])
+            found["covariance"] = _as_block(scatter / found["area"])
+    return found
+
+
+def _names_of(properties: Any, image: Array) -> tuple[str, ...]:
+    if properties is None:
+        return _SHAPE_DEFAULTS if image is None else _SHAPE_DEFAULTS + _IMAGE_DEFAULTS
+    if not isinstance(properties, Iterable):
+        raise TypeError(f"properties must be a name or a list of names, got {properties!r}")
+    names = []
+    for name in [properties] if isinstance(properties, str) else properties:
+        if one_of("properties", name, _PROPERTIES) != "label":
+            names.append(name)
+        if name in _OF_IMAGE and image is None:
+            raise ValueError(f"image must be given for the property {name!r}, got None")
+    return tuple(dict.fromkeys(names))
+
+
+def _spacing_of(spacing: Any, ndim: int) -> list[float]:
+    if not isinstance(spacing, tuple | list) and getattr(spacing, "ndim", 0) != 1:
+        return [as_positive("spacing", spacing)] * ndim
+    if len(spacing) != ndim:
+        raise ValueError(f"spacing must be one number or {ndim}, one for each axis, got {spacing}")
+    return [as_positive("spacing", each) for each in spacing]
+
+
+def _in_units(found: dict[str, Array], spacing: list[float], channels: int) -> None:
+    for name, factors in (
+        ("area", [math.prod(spacing, start=1.0)]),
+        ("centroid", spacing),
+        ("weighted_centroid", [size for size in spacing for _ in range(channels)]),
+        ("covariance", [a * b for a in spacing for b in spacing]),
+    ):
+        if name in found:
+            found[name] = found[name] * array_module(found[name]).asarray(factors)[:, None]
+
+
+@functools.lru_cache(maxsize=256)
+def _headings(
+    names: tuple[str, ...], ndim: int, channels: tuple[int, ...]
+) -> list[tuple[str, str, int]]:
+    """For each column: its heading, its property, and its place in that property's block."""
+    axes: dict[str, tuple[int, ...]]
+    axes = dict.fromkeys(("centroid", "weighted_centroid", "argmin", "argmax"), (ndim,))
+    axes |= {"bbox": (2 * ndim,), "covariance": (ndim, ndim)}
+    return [
+        ("-".join([name, *map(str, index)]), name, place)
+        for name in names
+        for place, index in enumerate(
+            np.ndindex(*axes.get(name, ()), *(channels if name in _OF_IMAGE else ()))
+        )
+    ]
+
+
+class _HalfColumns(dict[str, str]):
+    """The columns that keep a half-precision image's dtype. Sums and variances would overflow."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return None if key.partition("-")[0] in ("sum", "var") else "image"
+
+
+@op("image", labels=Role.CONSTANT, index=Role.CONSTANT, narrow=_HalfColumns())
+def _region_stats(
+    labels: Array, image: Array = None, index: Array = None, *, properties: Any, spacing: Any
+) -> dict[str, Array]:
+    labels, names = check_labels(labels), _names_of(properties, image)
+    if image is not None and labels.shape not in (image.shape, image.shape[:-1]):
+        raise ValueError(
+            f"image must have the labels' shape {labels.shape}, with or without a last axis of "
+            f"channels, got shape {image.shape}"
+        )
+    if image is not None and image.shape[labels.ndim :] == (0,):
+        raise ValueError(f"image must have at least one channel, got shape {image.shape}")
+    if spacing is not None:
+        spacing = _spacing_of(spacing, labels.ndim)
+    if index is None:
+        runs, rows = runs_of(labels), None
+        table = {"label": runs.ids}
+    else:
+        require_integers("index", index)
+        if index.ndim > 1:
+            raise ValueError(f"index must be one label or a list of them, got shape {index.shape}")
+        table = {"label": index.ravel().astype(index.dtype if index.size else labels.dtype)}
+        runs, rows = runs_of_index(labels, table["label"])
+    channels = () if image is None else image.shape[labels.ndim :]
+    found = measure(runs, image, set(names), None if image is None else float_dtype(image.dtype))
+    if spacing is not None:
+        _in_units(found, spacing, math.prod(channels))
+    for heading, name, place in _headings(names, labels.ndim, channels):
+        table[heading] = found[name][place] if rows is None else found[name][place][rows]
+    return table
+
+
+def region_stats(
+    labels: Array,
+    image: Array = None,
+    *,
+    properties: str | Sequence[str] | None = None,
+    index: Array = None,
+    spacing: float | Sequence[float] | None = None,
+) -> dict[str, Array]:
+    """Measure every region of a label image.
+
+    A region is all the elements with one label other than 0; they need not touch. Time and memory
+    follow the elements and the labels present, never the size of the labels. ``sum`` and ``mean``
+    are differentiable in `image`; the other columns are constants. It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+        Any number of dimensions.
+    image : array, optional
+        Of the labels' shape, or with a last axis of channels as well. Each of its columns then
+        comes once for each channel: ``mean-0``, ``mean-1``, and ``argmin-<axis>-<channel>``.
+    properties : str or sequence of str, optional
+        The default is ``area``, ``bbox`` (the least coordinates, then the exclusive greatest) and
+        ``centroid``, and with an image ``sum``, ``mean``, ``var`` (divided by the area), ``std``,
+        ``min`` and ``max``. On request: ``covariance`` of the coordinates, ``median``,
+        ``weighted_centroid``, and ``argmin`` and ``argmax`` (the first in C order).
+    index : array of integers, optional
+        The labels to measure, in the order of the rows. They may repeat, and include 0. An absent
+        label has ``area``, ``bbox``, ``sum`` and integer extremes 0, positions -1, and NaN in the
+        other columns.
+    spacing : float or sequence of float, optional
+        The size of an element along each axis. It scales ``area`` (then float64), ``centroid``,
+        ``weighted_centroid`` and ``covariance``. ``bbox`` and positions remain indices.
+
+    Returns
+    -------
+    dict of str to array
+        1-D columns, ready for ``pandas.DataFrame``: ``label`` (rising, unless `index` is given),
+        then the properties in the order asked. A NaN in a region makes all its image's columns
+        NaN, and its position is the ``argmin`` and the ``argmax``.
+
+    Examples
+    --------
+    >>> labels = np.array([[7, 7, 0], [0, 0, 2]])
+    >>> image = np.array([[1.0, 3.0, 9.0], [9.0, 9.0, 5.0]])
+    >>> jo.region_stats(labels, image, properties=["area", "centroid", "mean"])
+    {'label': array([2, 7]), 'area': array([1, 2]), 'centroid-0': array([1., 0.]),
+     'centroid-1': array([2. , 0.5]), 'mean': array([5., 2.])}
+    """
+    return _region_stats(labels, image, exact_ids(index), properties=properties, spacing=spacing)
+
+
+def slices_of(labels: Array, highest: int | None = None) -> list[tuple[slice, ...] | None]:
+    """The boxes of labels 1 to `highest`, which defaults to the highest present."""
+    runs = runs_of(labels)
+    ids = runs.ids.tolist()
+    if highest is None:
+        highest = max(ids[-1], 0) if ids else 0
+    require_memory(
+        "a list with an entry for each id (see jitops.relabel)", (highest,), object, None
+    )
+    boxes: list[tuple[slice, ...] | None] = [None] * highest
+    for each, box in zip(ids, geometry.extents(runs)[1].T.tolist(), strict=True):
+        if 0 < each <= highest:
+            boxes[each - 1] = tuple(map(slice, box, box[labels.ndim :]))
+    return boxes
+
+
+@op(labels=Role.CONSTANT)
+def find_objects(labels: Array) -> list[tuple[slice, ...] | None]:
+    """Return the bounding box of each label as slices, as ``scipy.ndimage.find_objects`` does.
+
+    The list is as long as the highest label. For sparse labels, call `relabel` first or use the
+    ``bbox`` of `region_stats`. It waits for the GPU.
+
+    Parameters
+    ----------
+    labels : array of integers
+        Those below 1 are ignored.
+
+    Returns
+    -------
+    list
+        Entry ``k - 1`` is a tuple of slices around label ``k``, or None if it is absent.
+
+    Examples
+    --------
+    >>> jo.find_objects(np.array([1, 1, 0, 3]))
+    [(slice(0, 2, None),), None, (slice(3, 4, None),)]
+    """
+    return slices_of(check_labels(labels))

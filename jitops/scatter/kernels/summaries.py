@@ -1,0 +1,71 @@
+"""Summaries: reductions whose running state is more than their result, as rules.
+
+The state of a segment is its count and up to three numbers, of 64 bits each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitops._core.jit.compile import rule
+from jitops._core.loops.exponential_sums import below
+from jitops._core.rules.scalar import exp, log
+from jitops.stats.scans import joined_exponentials
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    width: int  # of the state, without the count
+    of_item: Callable[..., Any]  # (value, position) -> state
+    merge: Callable[..., Any]  # (earlier state, its count, later state, its count) -> state
+    finish: Callable[..., Any]  # (state, count less the correction) -> result
+    compares: bool = False  # whether integers stay integers; otherwise the state is float64
+
+
+@rule
+def exponential_below(top: Any, x: Any) -> Any:
+    return exp(below(x, top))
+
+
+@rule
+def _merge_sums(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
+    return (a[0] + b[0],)
+
+
+@rule
+def _merge_deviations(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
+    """The pairwise update of Chan, Golub and LeVeque, on (pivot, mean less it, sum of squares).
+
+    With the first item as the pivot, a large common offset costs no accuracy.
+    """
+    gap, share = (b[0] - a[0]) + (b[1] - a[1]), theirs / (mine + theirs)
+    return a[0], a[1] + gap * share, a[2] + (b[2] + (gap * share) * (gap * mine))
+
+
+def _position_of(beats: Callable[[Any, Any], Any]) -> Summary:
+    @rule
+    def merge(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
+        wins = beats(b[0], a[0]) | ((b[0] != b[0]) & (a[0] == a[0]))
+        return b[0] if wins else a[0], b[1] if wins else a[1]
+
+    return Summary(2, rule(lambda x, i: (x, i)), merge, rule(lambda state, n: state[1]), True)
+
+
+MEAN = Summary(1, rule(lambda x, i: (x,)), _merge_sums, rule(lambda state, n: state[0] / n))
+VARIANCE = Summary(
+    3,
+    rule(lambda x, i: (x, np.float64(0), x - x)),  # NaN for an item that is not finite
+    _merge_deviations,
+    rule(lambda state, n: state[2] / n),
+)
+LOGSUMEXP = Summary(
+    2,
+    rule(lambda x, i: (x, np.float64(1))),
+    rule(lambda a, mine, b, theirs: joined_exponentials(a, b)),
+    rule(lambda state, n: state[0] + log(state[1])),
+)
+ARGMIN, ARGMAX = _position_of(rule(lambda b, a: b < a)), _position_of(rule(lambda b, a: b > a))

@@ -1,0 +1,129 @@
+"""``(x - centre) * scale + offset + g * gain`` over large images on the CPU, by channel.
+
+The image is cut into long pieces, and coefficients are looked up once for each. With channels last
+they are first repeated to span a piece, so three channels are as fast as a thousand.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.layout import dense
+from jitops._core.calls.op import Variants
+from jitops._core.jit.compile import FUSE, Kernel, kernel, rule
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.axes import SHORT
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.rows import row_map
+from jitops._core.rules.streaming import drain, lookahead
+
+SMALL = 1 << 18  # up to this many elements, the table costs more than it saves
+WIDTH = 512  # of a piece whose coefficients vary
+HELD_WIDTH = 4096  # of one whose coefficients do not
+
+
+class _Layout(NamedTuple):
+    """The array is stretches of `length`, which take the `entries` of a table in turn."""
+
+    entries: int
+    length: int
+    channels: int  # coefficients in an entry, which repeat along its stretch
+
+
+_common_shape = functools.lru_cache(maxsize=256)(np.broadcast_shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(shape: Shape, coefficients: Shape) -> _Layout | None:
+    axes = [(own != 1, n) for n, own in zip(shape, coefficients, strict=True) if n != 1]
+    sizes = [math.prod(n for _, n in same) for _, same in itertools.groupby(axes, lambda a: a[0])]
+    if not 0 < len(sizes) <= 3:
+        return None
+    first, middle, last = (1, 1, *sizes)[-3:]
+    if axes[-1][0]:
+        return _Layout(first, middle * last, last) if middle >= SHORT else None
+    return _Layout(middle, last, 1) if last >= 2 * SHORT else None
+
+
+@rule
+def _whole(values: Any, j: Any) -> Any:
+    return values
+
+
+@rule
+def _element(values: Any, j: Any) -> Any:
+    return values[j]
+
+
+@functools.cache
+def _kernel(inputs: int, varying: bool) -> Kernel:
+    # A held coefficient is read before the loop, whose stores might otherwise change it.
+    take, read = (_whole, _element) if varying else (_element, _whole)
+
+    @rule(fastmath=FUSE)
+    def value(j: Any, x: Any, g: Any, centre: Any, scale: Any, offset: Any, gain: Any) -> Any:
+        result = (x[j] - read(centre, j)) * read(scale, j) + read(offset, j)
+        return g[j] * read(gain, j) + result if inputs == 2 else result
+
+    write, last = row_map(value, (0, 1)[:inputs]), inputs + 1
+
+    @rule
+    def map_piece(task: int, team: Any, cut: Any, table: Any, x: Any, g: Any, out: Any) -> None:
+        length, width, pieces = cut
+        stretch, piece = divmod(task, pieces)
+        at, own = stretch * length + piece * width, table[stretch % len(table)]
+        args = x[at:], g[at:], take(own[0], 0), take(own[1], 0), take(own[2], 0), take(own[last], 0)
+        write(team, out[at : at + min(width, length - piece * width)], args)
+
+    @kernel
+    def map_pieces(lo: int, hi: int, ahead: int, *args: Any) -> None:
+        for task in range(lo, hi):
+            map_piece(task, (0, ahead), *args)
+        drain()
+
+    return map_pieces
+
+
+@Variants
+def suits_linear_map(x: Array, *coefficients: Array) -> bool:
+    """Whether `linear_map` takes coefficients that broadcast like these."""
+    if x.size <= SMALL or not x.flags.c_contiguous:
+        return False
+    return _layout(x.shape, _common_shape(*[c.shape for c in coefficients])) is not None
+
+
+suits_linear_map.defcuda(lambda *_: False)  # `map_rule` is as fast there, and needs no table
+
+
+def linear_map(x: Array, g: Array, *coefficients: Array) -> Array:
+    """The map, given (centre, scale, offset), and a gain after them unless `g` is None."""
+    shape = _common_shape(*[c.shape for c in coefficients])
+    layout = _layout(x.shape, shape)
+    assert layout is not None
+    entries, length, channels = layout
+    repeats = max(1, min(WIDTH, length // SHORT) // channels) if channels > 1 else 1
+    table = np.empty((entries, len(coefficients), repeats, channels), coefficients[0].dtype)
+    for k, each in enumerate(coefficients):
+        each = each if each.shape == shape else np.broadcast_to(each, shape)
+        table[:, k] = each.reshape(entries, 1, channels)
+    width = repeats * channels if channels > 1 else min(length, HELD_WIDTH)
+    pieces = -(-length // width)
+    out, flat = np.empty(x.shape, x.dtype), dense(x).ravel()
+    run_ranges(
+        _kernel(1 if g is None else 2, channels > 1),
+        x.size // length * pieces,
+        out.size,
+        lookahead(out.nbytes, WIDTH),
+        (length, width, pieces),
+        table.reshape(entries, len(coefficients), -1),
+        flat,
+        flat if g is None else dense(g).ravel(),
+        out.ravel(),
+    )
+    return out

@@ -1,0 +1,1 @@
+"""The normalization layers: public functions, their one primitive, and its kernels."""
