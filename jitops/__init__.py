@@ -16,7 +16,7 @@ from jitops import (
     schedules,
     stats,
 )
-from jitops._core.calls.op import get_array_module, to_device
+from jitops._core.calls.transfer import get_array_module, to_device
 from jitops._core.jit.threads import get_num_threads, set_num_threads
 from jitops._precompile import precompile
 from jitops.autodiff import *  # noqa: F403

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.calls.op import to_device
+from jitops._core.calls.transfer import to_device
 from jitops._core.checks import one_of
 from jitops._core.devices import parse_device
 

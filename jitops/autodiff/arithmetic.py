@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, detach
-from jitops._core.arrays.layout import cast
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import Primitive, primitive
 from jitops.autodiff.shapes import unbroadcast

@@ -20,8 +20,9 @@ from jitops._core.arrays.kinds import (
     is_ready,
     ready_on_gpu,
 )
+from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Boundary, Role
-from jitops._core.calls.op import Variants, eagerly
+from jitops._core.calls.op import eagerly
 from jitops._core.jit.compile import built_once
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced

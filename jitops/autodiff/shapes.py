@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach, device_of
-from jitops._core.arrays.layout import cast
-from jitops._core.calls.op import to_device
+from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_axes, as_axis
 from jitops._core.devices import device_name
 from jitops.autodiff.operators import implements

@@ -14,10 +14,11 @@ import numpy as np
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.registry import cpu_target
 
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, kind_of
-from jitops._core.arrays.layout import cast, float_dtype
 from jitops._core.calls.boundary import Boundary, Role, is_plain
-from jitops._core.calls.op import eagerly, to_device
+from jitops._core.calls.op import eagerly
+from jitops._core.calls.transfer import to_device
 from jitops._core.checks import common_shape
 from jitops._core.jit.compile import built_once, kernel, rule
 from jitops._core.jit.fingerprint import attributes_read, globals_read, is_versioned

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from jitops._core.arrays.allocation import require_memory
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module, detach
-from jitops._core.arrays.layout import as_float, cast, float_dtype, require_memory
 from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_positive
 from jitops.boxes.arguments import as_boxes, as_offset

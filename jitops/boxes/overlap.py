@@ -10,9 +10,9 @@ from jitops._core.checks import as_bool, one_of
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
 from jitops.boxes.arguments import as_boxes, as_offset
+from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
 from jitops.boxes.formulas.rotated import rotated_iou
-from jitops.boxes.formulas.steps import Formula
 from jitops.boxes.formulas.upright import METRICS, area, corners, either_way, intersection
 
 

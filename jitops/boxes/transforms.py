@@ -11,10 +11,10 @@ from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
 from jitops._core.checks import as_positive, as_real, one_of
 from jitops._core.jit.compile import rule
-from jitops._core.rules.scalar import exp, like, log, select
+from jitops._core.rules.scalar import clamp, exp, like, log, select
 from jitops.boxes.arguments import as_boxes, as_offset
+from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
-from jitops.boxes.formulas.steps import Formula, clamp
 from jitops.boxes.formulas.upright import corners, sides
 
 _MAX_EXPONENT = math.log(1000 / 16)

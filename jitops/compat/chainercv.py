@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import float_dtype
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_real

@@ -20,7 +20,7 @@ from jitops.dask.arguments import Block, Shape, as_inputs, blocks, chunked, meta
 from jitops.dask.graph import Call, Graph
 from jitops.dask.numbering import Numbers, join, paint, rank_slab
 from jitops.dask.seams import Job, crossings, stitch, survey
-from jitops.regions.bits.planes import as_background
+from jitops.regions.bits.source import as_background
 from jitops.regions.labeling.links import Step, rank_of, steps_of, steps_within
 from jitops.regions.labeling.numbering import dtype_for
 

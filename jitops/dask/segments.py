@@ -12,8 +12,8 @@ import dask.array as da
 import numpy as np
 
 from jitops import scatter
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import require_memory
 from jitops._core.checks import as_axis, as_finite, as_int, require_integers
 from jitops.dask import segment_parts as parts
 from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like

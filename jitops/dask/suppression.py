@@ -15,7 +15,7 @@ import numpy as np
 
 from jitops import boxes as in_memory
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import best_first
+from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops.boxes.arguments import dense_floats, nan_error, one_per_box, rounded

@@ -9,8 +9,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, array_module, as_array
-from jitops._core.arrays.layout import float_dtype
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, require_broadcast
 from jitops._core.loops.axes import reduction

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
-from jitops._core.arrays.layout import as_float, cast, dense
+from jitops._core.arrays.layout import dense
+from jitops._core.calls.indices import require_in_range
 from jitops._core.calls.op import op
 from jitops._core.calls.transfer import is_set
 from jitops._core.checks import (
@@ -27,9 +29,8 @@ from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.index import Each
 from jitops._core.loops.rows import row_sums
 from jitops.autodiff.primitive import primitive
-from jitops.losses.reduction import reduce
+from jitops.autodiff.weighted import reduce
 from jitops.scatter import gather, scatter_sub
-from jitops.scatter.slots import require_in_range
 from jitops.stats import exponentials, log_softmax, softmax
 
 _INT64 = np.dtype(np.int64)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import as_float, cast
 from jitops._core.calls.op import op
 from jitops._core.checks import require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
+from jitops.autodiff.weighted import Loss, evaluate
 from jitops.boxes import box_iou
-from jitops.losses.reduction import Loss, evaluate
 
 
 @rule

@@ -5,8 +5,8 @@ from __future__ import annotations
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, as_positive
+from jitops.autodiff.weighted import Loss, evaluate
 from jitops.losses import rules
-from jitops.losses.reduction import Loss, evaluate
 
 _SQUARED_ERROR = Loss(rules.squared_error, rules.squared_error_slopes)
 _HUBER = Loss(rules.huber, rules.huber_slopes)

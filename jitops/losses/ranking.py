@@ -6,14 +6,15 @@ import math
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
-from jitops._core.arrays.layout import as_float, best_first, cast
+from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, one_of, require_last_axis, require_shape
 from jitops._core.rules.scalar import sigmoid
+from jitops.autodiff.weighted import reduce
 from jitops.losses.cross_entropy import softmax_cross_entropy
-from jitops.losses.reduction import reduce
 from jitops.scatter import gather
 from jitops.stats import logcumsumexp
 

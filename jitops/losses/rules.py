@@ -9,22 +9,9 @@ from __future__ import annotations
 import math
 
 from jitops._core.jit.compile import rule
-from jitops._core.rules.scalar import exp, like, log, log1p, select, sigmoid
+from jitops._core.rules.scalar import clamp, exp, like, log, log1p, masked, select, sigmoid
 
 __all__ = ["hinge", "huber", "log_loss", "logistic", "poisson", "smooth_hinge", "squared_error"]
-
-
-@rule
-def masked(weight: float, value: float) -> float:
-    """``weight * value``, where a weight of 0 also hides an infinite or NaN value."""
-    return weight * select(
-        (weight != 0) | (abs(value) < like(value, math.inf)), value, like(value, 0)
-    )
-
-
-@rule
-def _clamp(x: float, low: float, high: float) -> float:
-    return select(x < low, low, select(x > high, high, x))  # NaN passes through
 
 
 @rule
@@ -50,7 +37,7 @@ def huber(prediction: float, target: float, delta: float = 1.0) -> float:
 
 @rule
 def huber_slopes(prediction: float, target: float, delta: float) -> tuple[float, float]:
-    slope = _clamp(prediction - target, -delta, delta)
+    slope = clamp(prediction - target, -delta, delta)
     return slope, -slope
 
 
@@ -127,4 +114,4 @@ def smooth_hinge(prediction: float, target: float, gamma: float = 1.0) -> float:
 @rule
 def smooth_hinge_slopes(prediction: float, target: float, gamma: float) -> tuple[float, float]:
     gap = _shortfall(prediction, target)
-    return _signed(-_clamp(gap, -gamma, gamma) / gamma, target), like(gap, 0)
+    return _signed(-clamp(gap, -gamma, gamma) / gamma, target), like(gap, 0)

@@ -6,15 +6,17 @@ import math
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, float_dtype
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import as_float, best_first, dense, float_dtype, sortable
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.sorting import best_first, sortable
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, require_last_axis, require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import exp, expm1, log
-from jitops.losses.reduction import reduce
+from jitops.autodiff.weighted import reduce
 from jitops.metrics.row_entropy import row_entropy
 
 _LN2 = math.log(2)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import as_float, cast
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.transfer import as_follower

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import dense, require_memory
+from jitops._core.arrays.layout import dense
 from jitops._core.calls.op import op
 from jitops.autodiff import primitive
 from jitops.nn.layers import promoted

@@ -14,7 +14,7 @@ import numpy as np
 from numba import types
 
 from jitops._core.arrays.kinds import Array
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, Kernel, kernel, rule, variant
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
 from jitops._core.rules.scalar import exp, f32, tanh

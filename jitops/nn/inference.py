@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module, detach
-from jitops._core.arrays.layout import empty
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_real, require_integers

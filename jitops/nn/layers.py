@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach, device_of
-from jitops._core.arrays.layout import as_float, cast, dense, empty, float_dtype
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.randomness import new_key
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, as_real, require_integers
 from jitops._core.devices import CPU
 from jitops._core.loops.index import Each
-from jitops._core.rules.draws import new_key, uniform32
+from jitops._core.rules.draws import uniform32
 from jitops.autodiff import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.nn.module import Module

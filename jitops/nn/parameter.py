@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, device_of
-from jitops._core.arrays.layout import require_memory
 from jitops._core.arrays.randomness import generator
 from jitops._core.calls.transfer import duplicate, moved
 from jitops._core.checks import as_int, as_real

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import dense, empty
+from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.jit.threads import run_ranges

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, array_module, is_recorded
-from jitops._core.arrays.layout import dense, require_memory
+from jitops._core.arrays.layout import dense
 from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff import primitive, vjp
 from jitops.nn.gates import advance, retreat, run_step

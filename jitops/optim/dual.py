@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import dense, empty, float_dtype
+from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import generator
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.gpu_interop import refuse_capture
 from jitops._core.arrays.kinds import Array, array_module, detach, device_of
-from jitops._core.arrays.layout import cast
 from jitops._core.calls.transfer import duplicate, moved
 from jitops._core.calls.updates import Pair
 from jitops._core.checks import as_finite, as_positive

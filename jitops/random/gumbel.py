@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import cast, dense, empty, float_dtype
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.randomness import new_key
+from jitops._core.arrays.variants import Variants
 from jitops._core.checks import refuse_where
 from jitops._core.jit.compile import kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.index import Each
-from jitops._core.rules.draws import exponential, new_key, uniform64
+from jitops._core.rules.draws import exponential, uniform64
 from jitops._core.rules.scalar import log, rounded_product
 
 u64 = np.uint64

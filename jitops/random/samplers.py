@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, as_array
-from jitops._core.arrays.layout import as_float, cast, dense, empty
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.randomness import new_key
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import (
@@ -17,7 +20,7 @@ from jitops._core.checks import (
     require_last_axis,
 )
 from jitops._core.loops.index import Each
-from jitops._core.rules.draws import new_key, normal
+from jitops._core.rules.draws import normal
 from jitops.autodiff import primitive
 from jitops.random.gumbel import pick, rank
 

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import best_first, filled
+from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_int, as_real
-from jitops.regions.bits.planes import runs_backwards
+from jitops.regions.bits.source import runs_backwards
 from jitops.regions.labeling.components import label_images
 from jitops.regions.labeling.links import rank_of, steps_within
 from jitops.regions.labeling.numbering import dtype_for, look_up
-from jitops.regions.measure.geometry import areas, border_contacts, paint
+from jitops.regions.measure.geometry import areas, border_contacts
+from jitops.regions.measure.painting import paint
 from jitops.regions.measure.properties import check_labels
 from jitops.regions.measure.runs import runs_of
 

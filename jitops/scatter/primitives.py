@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty, require_memory
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach
-from jitops._core.arrays.layout import cast, dense, empty, require_memory
+from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast

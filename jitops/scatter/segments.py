@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, float_dtype
 from jitops._core.arrays.kinds import Array, detach
-from jitops._core.arrays.layout import as_float, float_dtype
 from jitops._core.calls.boundary import Role
+from jitops._core.calls.indices import as_ids, largest
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, require_integers
 from jitops.scatter.kernels.accumulate import counts
 from jitops.scatter.kernels.combine import ADD, MAX, MIN, MUL, Combine, identity
 from jitops.scatter.kernels.summaries import ARGMAX, ARGMIN, LOGSUMEXP, MEAN, VARIANCE, Summary
 from jitops.scatter.primitives import segment, softmax, summarize
-from jitops.scatter.slots import Slots, as_ids, largest, resolve
+from jitops.scatter.slots import Slots, resolve
 from jitops.scatter.values import as_element
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)

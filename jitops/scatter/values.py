@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import filled
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import cast, filled
 from jitops._core.checks import require_broadcast
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, as_array
-from jitops._core.arrays.layout import cast, float_dtype
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.loops.elementwise import map_rule

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from jitops._core import devices
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import PLAIN_DTYPES, Array, array_module, device_of
-from jitops._core.arrays.layout import require_memory
 from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.indices import require_in_range
 from jitops._core.calls.transfer import moved
 from jitops._core.checks import as_int, require_integers
 from jitops.checkpoint import protocol
-from jitops.scatter.slots import require_in_range
 
 # Plain ints: testing an enum member costs several times as much.
 CONSTANT, AS_STORED = int(Role.CONSTANT), int(Role.KEEP_HALF)

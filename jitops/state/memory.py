@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, detach
-from jitops._core.arrays.layout import as_float, cast
 from jitops._core.arrays.randomness import generator
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.checks import as_finite, as_int, as_positive, one_of

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, is_recorded
-from jitops._core.arrays.layout import cast
 from jitops._core.jit.compile import FUSE, rule
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.fold import fold_over

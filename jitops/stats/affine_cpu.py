@@ -15,7 +15,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, Kernel, kernel, rule
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import SHORT

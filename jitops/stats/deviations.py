@@ -17,7 +17,7 @@ from numba import types
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, rule, variant
 from jitops._core.loops.axes import SHORT, reduction
 from jitops._core.loops.broadcast import Shape

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module, is_recorded
-from jitops._core.arrays.layout import as_float, dense
+from jitops._core.arrays.layout import dense
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool
 from jitops._core.jit.compile import rule

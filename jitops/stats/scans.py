@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import as_float, dense
-from jitops._core.calls.op import Variants, op
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.variants import Variants
+from jitops._core.calls.op import op
 from jitops._core.checks import as_axis, as_bool
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import FULL_MASK, WARP, busy_threads, cuda, cuda_kernel

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, array_module, detach
-from jitops._core.arrays.layout import cast, float_dtype
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, common_shape, require_broadcast

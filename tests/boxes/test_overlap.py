@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitops as jo
-from jitops._core.arrays.layout import TooLargeError
+from jitops._core.arrays.allocation import TooLargeError
 from jitops._core.jit.cuda import cuda as threads
 from jitops._core.jit.cuda import cuda_kernel
 from jitops.boxes.formulas import mapping, upright

@@ -7,7 +7,7 @@ from scipy import stats
 
 import jitops as jo
 from jitops import random
-from jitops._core.rules.draws import new_key
+from jitops._core.arrays.randomness import new_key
 from tests.support import threads
 
 

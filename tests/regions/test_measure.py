@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 import jitops as jo
-from jitops._core.arrays.layout import TooLargeError
+from jitops._core.arrays.allocation import TooLargeError
 from jitops._core.jit import threads as pool
 from jitops.compat import ndimage as compat
 from jitops.regions.measure import slots

@@ -1,4 +1,4 @@
-"""The generator that an `rng` argument stands for."""
+"""The generator that an `rng` argument stands for, and the key that an op draws from it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import sys
 from typing import Any
 
 import numpy as np
+
+from jitops._core.arrays.gpu_interop import refuse_capture
+from jitops._core.arrays.kinds import Array, device_of
 
 
 def generator(rng: Any) -> np.random.Generator:
@@ -25,3 +28,13 @@ def generator(rng: Any) -> np.random.Generator:
     elif not (rng is None or isinstance(rng, np.random.SeedSequence | np.random.BitGenerator)):
         raise TypeError(f"rng must be None, an integer seed or a generator, got {rng!r}")
     return np.random.default_rng(rng)
+
+
+def new_key(rng: Any, like: Array = None) -> np.uint64:
+    """The next 64 bits of `rng`, anything that `generator` takes, for an op on `like`."""
+    if not isinstance(rng, numbers.Integral):  # a seed gives the same draw at every call anyway
+        refuse_capture("this random draw", device_of(like))
+    rng = generator(rng)
+    if type(bits := rng.bit_generator) is np.random.PCG64:  # others' raw words may be shorter
+        return np.uint64(bits.random_raw())
+    return np.uint64(rng.integers(2**64, dtype=np.uint64))

@@ -1,4 +1,4 @@
-"""Dispatch: the decorator of public ops, and the choice between CPU and CUDA variants."""
+"""The decorator of public ops: it hands their bodies plain arrays of one device."""
 
 from __future__ import annotations
 
@@ -10,15 +10,12 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
-import numpy as np
 from numpy import ndarray
 
 from jitops._core import devices
-from jitops._core.arrays.kinds import NUMPY, PLAIN_DTYPES, Array, Traced, detach, is_cupy, kind_of
+from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, detach, is_cupy
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.replay import Plans
-from jitops._core.devices import CPU
-from jitops._core.tree import map_named
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -220,70 +217,3 @@ def op(
         return cast(F, _wrapper(crossing))
 
     return decorate
-
-
-class Variants:
-    """A function with a CPU and a CUDA variant; the positional arguments' device picks one."""
-
-    def __init__(self, cpu: Callable[..., Any]) -> None:
-        self.cpu = self.cuda = cpu
-
-    def defcuda(self, function: F) -> F:
-        """Use `function` when the arrays are on a GPU. It receives and returns CuPy arrays."""
-        self.cuda = function
-        return function
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        for arg in args:
-            if type(arg) is ndarray or (kind := kind_of(arg)) is NUMPY:
-                break
-            if kind is not None:
-                if arg.data.device_id == devices.current_device():
-                    return self.cuda(*args, **options)
-                with arg.device:
-                    return self.cuda(*args, **options)
-        return self.cpu(*args, **options)
-
-
-def get_array_module(*arrays: Array) -> Any:
-    """Return ``cupy`` if the arrays are on a GPU, else ``numpy``.
-
-    Parameters
-    ----------
-    *arrays : array
-        Arrays of any supported kind, on one device. Lists and numbers are ignored.
-
-    Examples
-    --------
-    >>> jo.get_array_module(np.zeros(3), 2.0) is np
-    True
-    """
-    device = Boundary((f"arrays[{i}]", x) for i, x in enumerate(arrays)).device
-    return np if device == CPU else devices.cupy()
-
-
-def to_device(tree: Any, device: str) -> Any:
-    """Move an array, or nested lists, tuples and dicts of arrays, to a device.
-
-    NumPy and CuPy arrays turn into each other; torch and JAX arrays keep their kind. An array that
-    is already there is returned as it is, and so is anything that is not an array.
-
-    Parameters
-    ----------
-    tree : array, list, tuple or dict
-    device : str
-        ``"cpu"``, ``"cuda"`` (CuPy's current device) or ``"cuda:N"``.
-
-    Examples
-    --------
-    >>> jo.to_device({"w": np.ones(2), "step": 3}, "cpu")
-    {'w': array([1., 1.]), 'step': 3}
-    """
-    target = devices.parse_device(device)
-
-    def move(name: str, leaf: Any) -> Any:
-        Boundary([(name, leaf)])
-        kind = kind_of(leaf)
-        return leaf if kind is None else kind.to_device(leaf, target)
-
-    return map_named(move, tree, "tree")

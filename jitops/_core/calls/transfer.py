@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jitops._core.arrays.kinds import CUPY, NUMPY, TORCH, Array, kind_of
+import numpy as np
+
+from jitops._core import devices
+from jitops._core.arrays.kinds import (
+    CUPY,
+    NUMPY,
+    TORCH,
+    Array,
+    kind_of,
+)
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.sketch import Sketch
 from jitops._core.devices import CPU
 from jitops._core.jit import driver
+from jitops._core.tree import map_named
 
 
 def moved(x: Array, device: int) -> Array:
@@ -69,3 +79,47 @@ def unshared_copy(value: Any) -> Any:
     if kind is TORCH:
         return value.detach().clone()
     return duplicate(value) if kind in (NUMPY, CUPY) else value
+
+
+def get_array_module(*arrays: Array) -> Any:
+    """Return ``cupy`` if the arrays are on a GPU, else ``numpy``.
+
+    Parameters
+    ----------
+    *arrays : array
+        Arrays of any supported kind, on one device. Lists and numbers are ignored.
+
+    Examples
+    --------
+    >>> jo.get_array_module(np.zeros(3), 2.0) is np
+    True
+    """
+    device = Boundary((f"arrays[{i}]", x) for i, x in enumerate(arrays)).device
+    return np if device == CPU else devices.cupy()
+
+
+def to_device(tree: Any, device: str) -> Any:
+    """Move an array, or nested lists, tuples and dicts of arrays, to a device.
+
+    NumPy and CuPy arrays turn into each other; torch and JAX arrays keep their kind. An array that
+    is already there is returned as it is, and so is anything that is not an array.
+
+    Parameters
+    ----------
+    tree : array, list, tuple or dict
+    device : str
+        ``"cpu"``, ``"cuda"`` (CuPy's current device) or ``"cuda:N"``.
+
+    Examples
+    --------
+    >>> jo.to_device({"w": np.ones(2), "step": 3}, "cpu")
+    {'w': array([1., 1.]), 'step': 3}
+    """
+    target = devices.parse_device(device)
+
+    def move(name: str, leaf: Any) -> Any:
+        Boundary([(name, leaf)])
+        kind = kind_of(leaf)
+        return leaf if kind is None else kind.to_device(leaf, target)
+
+    return map_named(move, tree, "tree")

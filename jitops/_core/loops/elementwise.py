@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.allocation import SURE_TO_FIT, require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
-from jitops._core.arrays.layout import SURE_TO_FIT, require_memory
 from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges

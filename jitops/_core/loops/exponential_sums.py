@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, kernel, rule
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.rows import (

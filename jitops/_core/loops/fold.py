@@ -13,7 +13,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.cuda import BLOCK, WARP, busy_threads
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import reduction

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.devices import multiprocessors
 from jitops._core.jit.compile import rule, variant
 from jitops._core.jit.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel

@@ -8,29 +8,15 @@ where it can be saved, and the thread count changes nothing.
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.gpu_interop import refuse_capture
-from jitops._core.arrays.kinds import Array, device_of
-from jitops._core.arrays.randomness import generator
 from jitops._core.jit.compile import rule
 from jitops._core.rules import scalar
 
 u64 = np.uint64
 _GAMMA, _MIX1, _MIX2 = u64(0x9E3779B97F4A7C15), u64(0xBF58476D1CE4E5B9), u64(0x94D049BB133111EB)
-
-
-def new_key(rng: Any, like: Array = None) -> np.uint64:
-    """The next 64 bits of `rng`, anything that `generator` takes, for an op on `like`."""
-    if not isinstance(rng, numbers.Integral):  # a seed gives the same draw at every call anyway
-        refuse_capture("this random draw", device_of(like))
-    rng = generator(rng)
-    if type(bits := rng.bit_generator) is np.random.PCG64:  # others' raw words may be shorter
-        return u64(bits.random_raw())
-    return u64(rng.integers(2**64, dtype=u64))
 
 
 @rule

@@ -222,3 +222,16 @@ variant(popcount, "cpu")(lambda _: lambda word: _ctpop(np.uint64(word)))
 variant(popcount, "cuda")(lambda _: lambda word: np.int64(cuda.popc(word)))
 variant(lowest_bit, "cpu")(lambda _: lambda word: _cttz(np.uint64(word)))
 variant(lowest_bit, "cuda")(lambda _: lambda word: np.int64(cuda.ffs(word)) - 1)
+
+
+@rule
+def masked(weight: float, value: float) -> float:
+    """``weight * value``, where a weight of 0 also hides an infinite or NaN value."""
+    return weight * select(
+        (weight != 0) | (abs(value) < like(value, math.inf)), value, like(value, 0)
+    )
+
+
+@rule
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    return select(x < low, low, select(x > high, high, x))  # NaN passes through

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import BLOCK, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
@@ -20,7 +20,8 @@ from jitops._core.loops.rows import lanes_for, team_reducer
 from jitops._core.rules.scalar import like, lowest_bit, plus
 from jitops._core.rules.warp import thread_index
 from jitops.autodiff.symbolic import gradient_rule
-from jitops.boxes.formulas.steps import Formula, i64, reader, u64
+from jitops.boxes.formulas.formula import Formula, reader
+from jitops.boxes.formulas.steps import i64, u64
 
 _RUN = 64  # terms added in their own precision before they join a float64 total
 _COST = 8  # of a gradient, in values

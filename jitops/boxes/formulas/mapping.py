@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach, is_recorded
-from jitops._core.arrays.layout import as_float, cast, dense, empty, float_dtype
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.variants import Variants
 from jitops._core.checks import common_shape
 from jitops._core.jit.compile import Kernel, kernel
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
@@ -22,8 +24,9 @@ from jitops._core.loops.rows import power_of_two
 from jitops._core.rules.scalar import like, lowest_bit
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
+from jitops.boxes.formulas.formula import Formula, reader
 from jitops.boxes.formulas.gradients import gradients
-from jitops.boxes.formulas.steps import Formula, i64, reader, u64
+from jitops.boxes.formulas.steps import i64, u64
 from jitops.boxes.formulas.upright import corners
 
 _STRIP = 32  # the most rows of the result that a CUDA thread fills from the boxes in its registers

@@ -11,8 +11,8 @@ import math
 from typing import Any
 
 from jitops._core.jit.compile import rule
-from jitops._core.rules.scalar import cos, like, select, sin
-from jitops.boxes.formulas.steps import clamp, compile_as, lesser, positive, ratio, widened
+from jitops._core.rules.scalar import clamp, cos, like, select, sin
+from jitops.boxes.formulas.steps import compile_as, lesser, positive, ratio, widened
 from jitops.boxes.formulas.upright import ordered
 
 

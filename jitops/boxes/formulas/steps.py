@@ -7,10 +7,9 @@ them round alike on the CPU and on CUDA.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -21,16 +20,6 @@ from jitops._core.rules.scalar import like, rounded_product, select, sqrt
 # To a type checker, what kernels cast with these stays a plain integer.
 i64: Any = np.int64
 u64: Any = np.uint64
-
-
-class Formula(NamedTuple):
-    """A function ``(a, b, options)`` of two boxes."""
-
-    function: Callable[..., Any]
-    width: int = 4  # values in a box
-    gives_box: bool = False  # four values, rather than one
-    cost: int = 2  # in simple operations
-    if_ordered: Callable[..., Any] | None = None  # what `function` calls once corners are in order
 
 
 def compile_as(of: Any, body: Callable[..., Any], *targets: str) -> None:
@@ -105,24 +94,3 @@ def positive(x: Any) -> Any:
     """`x`, or 0 where it is negative."""
     zero = like(x, 0)
     return select(x < zero, zero, x)
-
-
-@rule
-def clamp(x: Any, low: Any, high: Any) -> Any:
-    return select(x < low, low, select(x > high, high, x))
-
-
-@functools.cache
-def reader(width: int) -> Callable[..., Any]:
-    """A rule ``(flat, start, step)`` that reads 4 or 5 values, `step` apart, as a tuple."""
-
-    @rule
-    def four(x: Any, at: int, step: int) -> Any:
-        return x[u64(at)], x[u64(at + step)], x[u64(at + 2 * step)], x[u64(at + 3 * step)]
-
-    @rule
-    def five(x: Any, at: int, step: int) -> Any:
-        a, b, c, d = four(x, at, step)
-        return a, b, c, d, x[u64(at + 4 * step)]
-
-    return {4: four, 5: five}[width]

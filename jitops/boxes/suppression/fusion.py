@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import as_float, dense
+from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, as_real, one_of

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.op import Variants, op
+from jitops._core.calls.op import op
 from jitops._core.calls.transfer import after_reading
 from jitops._core.checks import as_bool, as_real, one_of
 from jitops.boxes.arguments import (

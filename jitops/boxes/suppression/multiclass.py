@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import as_float, dense, empty
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.op import Variants, op
+from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel

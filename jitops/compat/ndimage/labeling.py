@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from jitops import regions
+from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
-from jitops._core.arrays.layout import require_memory
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.op import op, to_device
+from jitops._core.calls.op import op
+from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_int
-from jitops.regions.bits.planes import as_background
+from jitops.regions.bits.source import as_background
 from jitops.regions.labeling.numbering import capacity
-from jitops.regions.measure.geometry import grouped
+from jitops.regions.measure.painting import grouped
 from jitops.regions.measure.properties import check_labels, slices_of
 from jitops.regions.measure.runs import runs_of
 

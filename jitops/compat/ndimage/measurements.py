@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jitops._core.arrays.allocation import require_memory
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import float_dtype, require_memory
 from jitops._core.checks import as_finite, as_int
 from jitops.compat.ndimage.selection import Selection, selecting
-from jitops.regions.measure.geometry import grouped
 from jitops.regions.measure.intensity import exact_totals
+from jitops.regions.measure.painting import grouped
 from jitops.regions.measure.properties import measure
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops import scatter
+from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import empty
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_int, require_integers, require_last_axis, require_shape

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops import losses, stats
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
-from jitops._core.arrays.layout import as_float, cast
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_finite, common_shape, require_broadcast, require_shape
 

@@ -14,26 +14,23 @@ from jitops._core.jit.threads import run_parts, threads_for
 from jitops._core.rules.quads import WIDEST, fetcher, positions, unrolled
 from jitops._core.rules.scalar import popcount
 from jitops.regions.bits.planes import (
-    A_VALUE,
     ALL,
     BEFORE,
     DISTANCE,
     FOREGROUND,
     I64,
-    NOTHING,
     ONE,
     SPARE,
     STARTS,
     ZERO,
-    Source,
     U,
     band,
     band_from,
     inside,
-    is_foreground,
     window,
 )
 from jitops.regions.bits.simd_cpu import differ, differ_from
+from jitops.regions.bits.source import A_VALUE, NOTHING, Source, is_foreground
 
 BLOCK_SHIFT = BLOCK.bit_length() - 1
 

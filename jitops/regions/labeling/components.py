@@ -11,11 +11,12 @@ from numpy.typing import DTypeLike
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import may_overlap
+from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.op import Variants, op
+from jitops._core.calls.op import op
 from jitops._core.calls.transfer import after_reading, to_host
 from jitops._core.checks import as_axes, as_axis, as_bool
-from jitops.regions.bits.planes import as_background, runs_backwards, source_of
+from jitops.regions.bits.source import as_background, runs_backwards, source_of
 from jitops.regions.labeling import label_cpu, label_cuda
 from jitops.regions.labeling.links import Neighbours, plan_for, rank_of, steps_of
 

@@ -22,10 +22,8 @@ from jitops.regions.bits.planes import (
     ONE,
     SPARE,
     STARTS,
-    UNSIGNED,
     WIDE,
     ZERO,
-    Source,
     U,
     contacts,
     inside,
@@ -41,6 +39,7 @@ from jitops.regions.bits.simd_cpu import (
     differ_from_ramp,
     paint_eight,
 )
+from jitops.regions.bits.source import UNSIGNED, Source
 from jitops.regions.labeling.links import Plan
 from jitops.regions.labeling.numbering import dtype_for
 from jitops.regions.labeling.reorder import reorder

@@ -30,15 +30,14 @@ from jitops.regions.bits.planes import (
     ONE,
     SPARE,
     STARTS,
-    UNSIGNED,
     WIDE,
     ZERO,
-    Source,
     U,
     contacts,
     inside,
     low_bits,
 )
+from jitops.regions.bits.source import UNSIGNED, Source
 from jitops.regions.labeling.links import Plan
 from jitops.regions.labeling.numbering import capacity, dtype_for
 

@@ -1,4 +1,4 @@
-"""What the runs alone tell about each region, and painting a value over each.
+"""What the runs alone tell about each region.
 
 Results have the slots along their last axis, and the caller's axes in the caller's order.
 """
@@ -14,7 +14,7 @@ from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
-from jitops.regions.bits.planes import U, as_signed
+from jitops.regions.bits.planes import as_signed
 from jitops.regions.measure.runs import Runs
 from jitops.regions.measure.sweep import sweep
 
@@ -150,50 +150,3 @@ def scatter_matrices(runs: Runs, centroids: Array) -> Array:
     lower = sums.T.reshape(ndim, ndim, rows)
     full = lower + lower.transpose(1, 0, 2) * (1 - xp.eye(ndim))[:, :, None]
     return full[::-1, ::-1] if runs.backwards else full
-
-
-def _paint_step(add: Any, lower: Any) -> Any:
-    @rule
-    def step(
-        tables: Any, row: int, slot: int, start: int, end: int, out: Any, values: Any, channels: int
-    ) -> None:
-        for channel in range(channels):
-            value = values[U(slot * channels + channel)]
-            for at in range(start, end):
-                out[U(at * channels + channel)] = value
-
-    return step
-
-
-def paint(runs: Runs, values: Array) -> Array:
-    """An image with ``values[slot]``, a number or a row of them, over each run; else zeros."""
-    trailing, ndim = values.shape[1:], len(runs.shape)
-    out = array_module(values).zeros(runs.shape + trailing, values.dtype)
-    table, channels = (dense(values).ravel(), trailing[0]) if trailing else (values, 1)
-    sweep(_paint_step, runs, data=out.ravel(), given=table, numbers=channels)
-    return out.transpose(*range(ndim)[::-1], *range(ndim, out.ndim)) if runs.backwards else out
-
-
-def _position_step(add: Any, lower: Any) -> Any:
-    @rule
-    def step(
-        tables: Any, row: int, offset: int, start: int, end: int, out: Any, given: Any, numbers: Any
-    ) -> None:
-        for k in range(end - start):
-            out[U(offset + k)] = start + k
-
-    return step
-
-
-def grouped(runs: Runs) -> tuple[Array, Array]:
-    """The flat positions of the elements, slot by slot, and the edges of the slots among them."""
-    xp = array_module(runs.starts)
-    order = xp.argsort(runs.slots, kind="stable")
-    starts, ends = runs.starts[order], runs.ends[order]
-    lengths = ends - starts
-    edges = xp.zeros(runs.ids.size + 1, np.int64)
-    edges[1:] = areas(runs).cumsum()
-    positions = xp.empty(int(edges[-1]), np.int64)
-    placed = runs._replace(starts=starts, ends=ends, slots=lengths.cumsum() - lengths)
-    sweep(_position_step, placed, data=positions)
-    return positions, edges

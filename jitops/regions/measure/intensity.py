@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import cast, dense
+from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import sqrt
 from jitops.autodiff.primitive import primitive
-from jitops.regions.bits.planes import U, as_numbers
-from jitops.regions.measure.geometry import areas, coordinate, coordinates_of, paint
+from jitops.regions.bits.planes import U
+from jitops.regions.bits.source import as_numbers
+from jitops.regions.measure.geometry import areas, coordinate, coordinates_of
+from jitops.regions.measure.painting import paint
 from jitops.regions.measure.runs import Runs
 from jitops.regions.measure.sweep import HIGHEST, StepMaker, sweep
 

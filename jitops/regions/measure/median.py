@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.threads import run_ranges
 from jitops.regions.bits.planes import U
-from jitops.regions.measure.geometry import grouped
 from jitops.regions.measure.intensity import Pixels
+from jitops.regions.measure.painting import grouped
 from jitops.regions.measure.runs import Runs
 
 _SELECT_COST = 20  # for each element, in simple operations

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import require_memory
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module, detach
-from jitops._core.arrays.layout import cast, dense, float_dtype, require_memory
+from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_positive, one_of, require_integers

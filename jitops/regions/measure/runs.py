@@ -8,24 +8,14 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, popcount
 from jitops._core.rules.warp import thread_index
 from jitops.regions.bits.pack import block_shift, in_strips, pack_strips, pack_word
-from jitops.regions.bits.planes import (
-    FOREGROUND,
-    ONE,
-    STARTS,
-    ZERO,
-    Source,
-    U,
-    as_numbers,
-    comb_of,
-    runs_backwards,
-    source_of,
-)
+from jitops.regions.bits.planes import FOREGROUND, ONE, STARTS, ZERO, U, comb_of
+from jitops.regions.bits.source import Source, as_numbers, runs_backwards, source_of
 from jitops.regions.measure.slots import places_in, slots_of
 
 

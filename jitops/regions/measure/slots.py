@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel
-from jitops.regions.bits.planes import I64, ONE, UNSIGNED, U, as_signed
+from jitops.regions.bits.planes import I64, ONE, U, as_signed
+from jitops.regions.bits.source import UNSIGNED
 
 _DENSE_SPAN = 4  # a direct table may have this many entries for each value
 _FIRST_TABLE_BITS = 12

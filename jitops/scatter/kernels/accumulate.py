@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty, filled
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import empty, filled, may_overlap
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.layout import may_overlap
+from jitops._core.arrays.variants import Variants
 from jitops.scatter.kernels import accumulate_cpu, accumulate_cuda
 from jitops.scatter.kernels.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
 from jitops.scatter.kernels.take import take

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import as_float
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.scalar import log

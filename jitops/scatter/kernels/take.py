@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import dense, empty
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import CudaKernel, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges

@@ -6,8 +6,9 @@ import functools
 
 import numpy as np
 
+from jitops._core.arrays.allocation import filled
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import as_float, cast, filled
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.loops.axes import in_memory_order, reduction

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.allocation import filled
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
-from jitops._core.arrays.layout import cast, filled
 from jitops._core.loops.axes import in_memory_order
 from jitops._core.loops.broadcast import Shape
 from jitops.autodiff.primitive import primitive

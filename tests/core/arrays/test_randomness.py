@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jitops._core.arrays import randomness
-from jitops._core.rules.draws import new_key
+from jitops._core.arrays.randomness import new_key
 
 
 def test_generators_advance():

@@ -15,8 +15,8 @@ import numpy as np
 
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import cos, like, sin
+from jitops.boxes.formulas.formula import reader
 from jitops.boxes.formulas.rotated import half_extents, rotated_iou
-from jitops.boxes.formulas.steps import reader
 from jitops.boxes.formulas.upright import METRICS, corners, either_way, sides
 
 ROTATED = "rotated"

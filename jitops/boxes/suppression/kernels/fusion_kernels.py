@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import WARP, cuda, cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, rounded_product

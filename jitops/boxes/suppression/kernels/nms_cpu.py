@@ -15,7 +15,8 @@ from jitops._core.arrays.kinds import Array
 from jitops._core.jit.compile import Kernel, kernel
 from jitops._core.jit.threads import run_parts, threads_for
 from jitops._core.rules.scalar import like
-from jitops.boxes.formulas.steps import reader, u64
+from jitops.boxes.formulas.formula import reader
+from jitops.boxes.formulas.steps import u64
 from jitops.boxes.formulas.upright import METRICS, corners
 from jitops.boxes.suppression.kernels.criterion import ROTATED, Criterion, overlap_rule
 from jitops.boxes.suppression.kernels.simd_cpu import LANES, on_stack

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import best_first, dense
+from jitops._core.arrays.layout import dense
+from jitops._core.arrays.sorting import best_first
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.threads import run_parts, threads_for
 from jitops._core.rules.scalar import lowest_bit

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import empty
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import (
     BLOCK,

@@ -21,7 +21,8 @@ from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.rules.scalar import like, lowest_bit
 from jitops._core.rules.warp import thread_count, thread_index, warp_reducer
-from jitops.boxes.formulas.steps import i64, lesser, reader, u64
+from jitops.boxes.formulas.formula import reader
+from jitops.boxes.formulas.steps import i64, lesser, u64
 from jitops.boxes.suppression.kernels import nms_cuda
 from jitops.boxes.suppression.kernels.criterion import (
     ROTATED,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.op import Variants
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.rules.scalar import exp, like, lowest_bit

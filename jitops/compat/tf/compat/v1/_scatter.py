@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops import scatter
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.layout import cast
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import refuse_where, require_shape

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jitops import losses
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
-from jitops._core.arrays.layout import cast
 from jitops._core.calls.op import op
 from jitops._core.checks import one_of, require_shape
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitops import schedules
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array
-from jitops._core.arrays.layout import cast
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_finite

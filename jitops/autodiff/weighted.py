@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, as_array, is_recorded
-from jitops._core.arrays.layout import cast, float_dtype
 from jitops._core.checks import one_of, require_broadcast
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule, sum_rule
-from jitops._core.rules.scalar import like
+from jitops._core.rules.scalar import like, masked
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
-from jitops.losses.rules import masked
 
 _COST = 4
 _FLOAT64 = np.dtype(np.float64)
