@@ -77,7 +77,7 @@ def _own_kernels_are_cacheable(monkeypatch):
             return original(function, *extra)
         except OpaqueError as error:
             name = function.__module__
-            if name.startswith("jitops") and not name.endswith((".elementwise", ".ufunc")):
+            if name.startswith("jitops") and not name.endswith((".generate", ".ufunc")):
                 pytest.fail(f"{name}.{function.__name__}: {error}")
             raise
 

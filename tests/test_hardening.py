@@ -64,14 +64,7 @@ def test_odd_shapes(case, rng):
 
 
 def compare(case, args, dtype):
-    got = attempt(case, *args)
-    if got is REFUSED:
-        return
-    try:
-        want = case.reference(*in_dtype(args, np.float64), **case.options)
-    except Exception:  # the references are short, and cover fewer shapes than the ops
-        return
-    if [np.shape(x) for x in tree.leaves(want)] == [np.shape(x) for x in tree.leaves(got)]:
+    if (got := attempt(case, *args)) is not REFUSED and case.covers(*args):
         assert_matches(case, got, args, dtype, check_dtype=False)
 
 
@@ -139,15 +132,13 @@ def test_extreme_values(case, cuda, seed):
     assert (on_cpu is REFUSED) == (on_gpu is REFUSED)
     if on_cpu is not REFUSED:
         assert_close(on_gpu, on_cpu)
-        compare_where_defined(case, on_cpu, bent)
+        if case.covers(*bent):
+            compare_where_defined(case, on_cpu, bent)
 
 
 def compare_where_defined(case, got, args):
     """Where the reference gives NaN, an op may have a convention, which its own tests hold."""
-    try:
-        want = keyed(case.reference(*in_dtype(args, np.float64), **case.options))
-    except Exception:  # the input is outside what the reference covers
-        return
+    want = keyed(case.reference(*in_dtype(args, np.float64), **case.options))
     for key, actual in keyed(got).items():
         if isinstance(actual, np.ndarray) and actual.dtype.kind == "f":
             expected = np.where(np.isnan(want[key]), actual, want[key]).astype(actual.dtype)

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import jitops as jo
+import jitops.state
 from tests.support import ROOT, run_python
 
 LAYERS = [
@@ -45,10 +46,38 @@ def test_imports_point_down_or_sideways_with_no_cycle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_the_folders_of_the_core_import_downwards():
+    order = ["jit", "rules", "arrays", "loops", "calls"]
+    level = {name: 1 + place for place, name in enumerate(order)}
+    for path in SOURCES:
+        for name in imports(path):
+            if path.parts[1] == "_core" and name.startswith("jitops._core."):
+                used = level.get(name.split(".")[2], 0)
+                assert used <= level.get(path.parts[2], 0), f"{path} imports {name}"
+
+
+def test_a_family_imports_only_the_public_names_of_another():
+    for path in SOURCES:
+        others = LAYERS[2] - {path.parts[1]} if path.parts[1] in LAYERS[2] else ()
+        for package, *rest in (name.split(".") for name in imports(path)):
+            if package == "jitops" and rest and rest[0] in others:
+                assert rest[1] in getattr(jo, rest[0]).__all__, f"{path} imports {rest}"
+
+
+def test_the_tape_names_no_op():
+    named = {name for name in jo.__all__ + jo.state.__all__ if "_" in name}
+    ops = {name for name in named if name not in jo.autodiff.__all__}
+    for file in ("tape", "primitive", "torch_bridge", "plans"):
+        text = (ROOT / "jitops" / "autodiff" / f"{file}.py").read_text()
+        assert {name for name in ops - {"to_device"} if name in text} == set()
+
+
 @pytest.mark.parametrize(
     ("library", "allowed"),
     [
         ("numba.cuda", ["jitops/_core/jit/cubins.py"]),
+        ("numba.core", []),  # `numba_internals` looks up its names, and copes if one is gone
+        ("dask._task_spec", []),
         ("cupy", ["jitops/_core/devices.py"]),
         ("torch", []),
         ("jax", []),

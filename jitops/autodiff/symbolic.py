@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jitops._core.jit.compile import rule
+from jitops._core.jit.generate import generate
 from jitops._core.rules import scalar
 from jitops.autodiff.arithmetic import UFUNC_RULES, WHERE_RULES
 
@@ -136,8 +137,5 @@ def gradient_rule(formula: Callable[..., Any], width: int, options: int | None) 
         *listing.lines(slopes),
         f"return ({', '.join(names[:width])}), ({', '.join(names[width:])})",
     ]
-    functions = "like select rounded_product exp log sqrt sin cos".split()
-    namespace = {name: getattr(scalar, name) for name in functions}
-    namespace |= {"__name__": __name__, "atan2": math.atan2, "nan": math.nan, "inf": math.inf}
-    exec("\n    ".join(["def slopes(a, b, options, g):", *body]), namespace)
-    return rule(namespace["slopes"])
+    known = {**vars(scalar), "atan2": math.atan2, "nan": math.nan, "inf": math.inf}
+    return rule(generate("\n    ".join(["def slopes(a, b, options, g):", *body]), known))

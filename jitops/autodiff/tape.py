@@ -77,37 +77,38 @@ class _Overwrites:
 
     def __init__(self) -> None:
         self.ops: set[Any] = set()  # the primitives that stand for them; no rule reads the memory
-        # By the owner's id: a weak reference, and the numbers of its last and last recorded write.
+        # By the owner's id: a weak reference, and the numbers of its last and last recorded write,
+        # and how to tell the user who wrote.
         self.latest: dict[int, list[Any]] = {}
 
-    def note(self, x: Array, *, recorded: bool) -> None:
-        """Call this after writing to `x`, and before recording the write."""
+    def note(self, x: Array, writer: str, *, recorded: bool) -> None:
+        """Call this after writing to `x`, and before recording the write.
+
+        `writer` ends the sentence "The gradient may need values that ...".
+        """
         key = id(owner := _owner(x))
         if key not in self.latest:
-            self.latest[key] = [weakref.ref(owner, lambda _: self.latest.pop(key, None)), -1, -1]
+            reference = weakref.ref(owner, lambda _: self.latest.pop(key, None))
+            self.latest[key] = [reference, -1, -1, writer]
         entry = self.latest[key]
         entry[1] = next(_numbers)
         if recorded:
             entry[2] = entry[1]
 
-    def _since(self, x: Any, maker: Node) -> bool:
-        entry = self.latest.get(id(_owner(x)))
-        # A leaf's values may change between steps. Only a recorded write gives it a successor.
-        return entry is not None and entry[1 + isinstance(maker, Leaf)] > maker.number
-
     def require_intact(self, node: Node) -> None:
         if node.primitive in self.ops:
             return
         outs = node.out if type(node.out) is tuple else (node.out,)
-        if any(self._since(x, node) for x in (*node.args, *outs)) or any(
-            parent and self._since(x, parent[0])
-            for x, parent in zip(node.args, node.parents, strict=True)
-        ):
-            raise RuntimeError(
-                f"the gradient of {node.primitive.__name__} may need values that thin_stack_set "
-                "has overwritten: until its last write, read a stack only with thin_stack_get"
-                f"{node.where()}"
-            )
+        makers = [(x, node) for x in (*node.args, *outs)]
+        makers += [(x, by[0]) for x, by in zip(node.args, node.parents, strict=True) if by]
+        for x, maker in makers:
+            entry = self.latest.get(id(_owner(x)))
+            # A leaf's values may change between steps. Only a recorded write gives it a successor.
+            if entry and entry[1 + isinstance(maker, Leaf)] > maker.number:
+                raise RuntimeError(
+                    f"the gradient of {node.primitive.__name__} may need values that {entry[3]}"
+                    f"{node.where()}"
+                )
 
 
 overwrites = _Overwrites()

@@ -11,8 +11,6 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.errors import NumbaError, UnsupportedBytecodeError
-from numba.core.registry import cpu_target
 
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, kind_of
@@ -22,6 +20,7 @@ from jitops._core.calls.transfer import to_device
 from jitops._core.checks import common_shape
 from jitops._core.jit.compile import built_once, kernel, rule
 from jitops._core.jit.fingerprint import attributes_read, globals_read, is_versioned
+from jitops._core.jit.numba_internals import can_type
 from jitops._core.loops.elementwise import map_rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
@@ -30,7 +29,7 @@ from jitops.autodiff.variable import plain
 
 _COST = 8  # a guess at a user's function, in simple operations; it only decides about threads
 _Plan = tuple[np.dtype[Any], list[tuple[int, np.dtype[Any]]]]
-_COMPILE_ERRORS = (NumbaError, UnsupportedBytecodeError)
+_COMPILE_ERRORS = (numba.NumbaError, numba.UnsupportedBytecodeError)
 
 
 def _rebuilt(function: Any, replace: Callable[[Any], Any], **extra: Any) -> FunctionType:
@@ -39,15 +38,6 @@ def _rebuilt(function: Any, replace: Callable[[Any], Any], **extra: Any) -> Func
     cells = tuple(CellType(replace(cell.cell_contents)) for cell in function.__closure__ or ())
     namespace = {"__name__": function.__module__, **extra, **namespace}
     return FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
-
-
-def _numba_knows(function: FunctionType) -> bool:
-    cpu_target.target_context.refresh()
-    try:
-        cpu_target.typing_context.resolve_value_type(function)
-    except ValueError:
-        return False
-    return True
 
 
 def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
@@ -65,7 +55,7 @@ def _frozen(function: Any, callers: tuple[Any, ...] = ()) -> Any:
         if isinstance(value, Elementwise):
             value = value.function
         if isinstance(value, FunctionType):
-            known = value in (function, *callers) or _numba_knows(value)
+            known = value in (function, *callers) or can_type(value)
             return value if known else _frozen(value, (function, *callers))
         if kind_of(value) is None:
             return value

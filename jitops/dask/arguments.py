@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.task_spec import TaskRef
 
 from jitops._core.arrays.kinds import Array, array_module, as_array
@@ -60,7 +61,7 @@ def as_inputs(**named: Any) -> list[Array]:
 
 def sample(x: Any) -> Any:
     """An empty array like the chunks of a Dask array; anything else as it is."""
-    return as_array(x._meta) if isinstance(x, da.Array) else x
+    return as_array(meta_from_array(x)) if isinstance(x, da.Array) else x
 
 
 def meta_like(x: Array, dtype: Any, ndim: int = 1) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, as_array
+from jitops._core.rules.moments import merged_variances
 from jitops.dask.arguments import Shape
 
 _FAR = 2.0**16  # a squared mean of this many variances costs a merge 8 of its 53 bits
@@ -63,14 +64,12 @@ def moments_from(
 
 
 def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The pairwise update of Chan, Golub and LeVeque, around the pivot of the heavier part."""
-    weight, pivot = a.weight + b.weight, np.where(a.weight >= b.weight, a.pivot, b.pivot)
-    divisor = np.where(weight == 0, 1, weight)
-    share_a, share_b = a.weight / divisor, b.weight / divisor
-    mean_a, mean_b = (a.pivot - pivot) + a.drift, (b.pivot - pivot) + b.drift
-    gap = mean_b - mean_a
-    var = a.var * share_a + b.var * share_b + (gap * share_a) * (gap * share_b)
-    return Moments(weight, pivot, mean_a * share_a + mean_b * share_b, var)
+    """Around the pivot of the heavier part."""
+    first = a.weight >= b.weight
+    mine, *heavy = (np.where(first, x, y) for x, y in zip(a, b, strict=True))
+    theirs, *light = (np.where(first, y, x) for x, y in zip(a, b, strict=True))
+    whole = merged_variances(heavy, np.where(mine == 0, 1, mine), light, theirs)
+    return Moments(mine + theirs, *whole)
 
 
 class Extremum(NamedTuple):

@@ -12,10 +12,11 @@ import graphlib
 from collections import Counter, defaultdict
 from typing import Any
 
-from dask._task_spec import convert_legacy_graph
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import Alias, DataNode, GraphNode, Task, TaskRef
 from dask.utils import key_split
+
+from jitops.dask.internals import as_nodes, can_copy_tasks, is_barrier, wrapping
 
 SUMMARIES = "jitops-summaries"
 """How the names of the layers begin whose results are small, and so are never computed twice."""
@@ -37,7 +38,7 @@ def _is_repeatable(node: GraphNode | None, nearby: Nodes) -> bool:
     """Data and futures need no repeating, and the tasks of a peer-to-peer rechunk allow none."""
     if node is None or isinstance(node, DataNode):
         return False
-    return not any(getattr(nearby.get(key), "block_fusion", False) for key in node.dependencies)
+    return not any(is_barrier(nearby.get(key)) for key in node.dependencies)
 
 
 def _ancestors(wanted: set[Any], graph: HighLevelGraph) -> tuple[Nodes, set[str]]:
@@ -51,7 +52,7 @@ def _ancestors(wanted: set[Any], graph: HighLevelGraph) -> tuple[Nodes, set[str]
         if todo and _is_pinned(name, layer):
             needs.add(name)
         elif todo:
-            nodes = convert_legacy_graph(dict(layer.cull(set(todo), all_keys)[0]), all_keys)
+            nodes = as_nodes(dict(layer.cull(set(todo), all_keys)[0]), all_keys)
             seen.update(nodes)
             for key in todo:  # which grows
                 if not _is_repeatable(nodes.get(key), seen):
@@ -100,6 +101,8 @@ def rereading(
     What leads to one task alone becomes part of it, so that the chunk never travels. The other
     copies wait for `gate`, or idle workers would fill their memory with them.
     """
+    if not can_copy_tasks():
+        return tasks, set(graph.layers)
     wanted = {key for task in tasks.values() for key in task.dependencies}
     repeated, needs = _ancestors(wanted, graph)
     owners = _owners(tasks, repeated)
@@ -112,7 +115,7 @@ def rereading(
         if key not in names:
             private[owners[key]].append(node)
         elif repeated.keys().isdisjoint(repeated[key].dependencies):
-            result[node.key] = Task(node.key, first, node, gate, _data_producer=node.data_producer)
+            result[node.key] = wrapping(node, first, gate)
         else:
             result[node.key] = node
     for key, task in tasks.items():

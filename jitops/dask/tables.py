@@ -27,6 +27,7 @@ from jitops.dask.merges import (
     position_of,
 )
 from jitops.regions.measure import geometry, intensity
+from jitops.regions.measure.painting import paint
 from jitops.regions.measure.properties import check_labels, measure
 from jitops.regions.measure.runs import Runs, runs_of
 
@@ -70,7 +71,7 @@ def _of_image(
     table: Table = {name: found[name] for name in ("sum", "min", "max") if name in found}
 
     def around(pivots: Array) -> tuple[Array, Array]:
-        centres = geometry.paint(runs, pivots).reshape(image.shape)
+        centres = paint(runs, pivots).reshape(image.shape)
         again = measure(runs, array_module(image).asarray(deviations(image, centres)), {"var"})
         return again["mean"].T, again["var"].T
 

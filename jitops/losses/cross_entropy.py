@@ -23,15 +23,17 @@ from jitops._core.checks import (
     require_last_axis,
 )
 from jitops._core.jit.compile import rule
-from jitops._core.loops import exponential_sums
+from jitops._core.loops.exponential_sums import LOG_TOTAL, scaled_softmax, top_and, top_and_total
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.index import Each
-from jitops._core.loops.rows import row_sums
+from jitops._core.loops.row_steps import row_sums
+from jitops._core.loops.rows import Rows
+from jitops._core.rules.exponentials import below, log_probability, log_total
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.weighted import reduce
 from jitops.scatter import gather, scatter_sub
-from jitops.stats import exponentials, log_softmax, softmax
+from jitops.stats import log_softmax, softmax
 
 _INT64 = np.dtype(np.int64)
 
@@ -39,31 +41,29 @@ _INT64 = np.dtype(np.int64)
 # `logsumexp(x) - x[id]` would lose as many digits as the logits have before the point.
 
 
-@rule
-def _class_row(row: int, team: Any, n: int, x: Any, extra: Any, out: Any) -> None:
+@Rows
+def _class_row(row: int, team: Any, x: Any, n: int, extra: Any, out: Any) -> None:
     line, (ids, unknown) = x[row * n : row * n + n], extra
-    top, total = exponential_sums.top_and_total(team, line)
+    top, total = top_and_total(team, line)
     if team[0] == 0:
         if 0 <= ids[row] < n:
-            out[row] = exponential_sums.log_total(total) - exponential_sums.below(
-                line[ids[row]], top
-            )
+            out[row] = log_total(total) - below(line[ids[row]], top)
         else:
             out[row], unknown[0] = math.nan, 1
 
 
-def _by_rows(body: Any, x: Array, extra: Any) -> Array:
+def _by_rows(body: Rows, x: Array, extra: Any) -> Array:
     """The loss that a row's algorithm gives each row of `x`, or None if they do not suit it."""
     if not x.flags.c_contiguous:
         return None
-    return exponentials.by_rows(body, dense(x), extra, (1,), x.shape[:1])
+    return body.over((1,), x.shape[:1], dense(x), extra)
 
 
 def _top_and_logarithm(x: Array) -> tuple[Array, Array]:
     """Each row's maximum, and the logarithm of its exponentials' sum after subtracting that."""
     if x.flags.c_contiguous or not x.flags.f_contiguous:
-        return exponentials.top_and(exponentials.LOG_TOTAL, dense(x), (1,))
-    top, logarithm = exponentials.top_and(exponentials.LOG_TOTAL, dense(x.T), (0,))
+        return top_and(LOG_TOTAL, dense(x), (1,))
+    top, logarithm = top_and(LOG_TOTAL, dense(x.T), (0,))
     return top.T, logarithm.T
 
 
@@ -89,7 +89,7 @@ def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array, *, unknown: Arr
     if is_recorded(g, x):
         key = array_module(ids).arange(len(ids)), ids
         return scatter_sub(g[:, None] * softmax(x), key, g, mode="drop")
-    gradient = exponentials.scaled_softmax(x, g[:, None], (1,))
+    gradient = scaled_softmax(x, g[:, None], (1,))
     _subtract_at_ids.run(len(x), 4, gradient, dense(ids), dense(g))
     return gradient
 
@@ -99,11 +99,7 @@ _of_classes.defvjp(_of_classes_rule, None)
 
 @rule
 def _surprise(x: Any, share: Any, top: Any, logarithm: Any) -> Any:
-    return (
-        np.float32(0)
-        if share == 0
-        else -share * exponential_sums.log_probability(x, top, logarithm),
-    )
+    return (np.float32(0) if share == 0 else -share * log_probability(x, top, logarithm),)
 
 
 _EXPECTED_SURPRISE = Fold(_surprise, 1, (0.0,))
@@ -117,11 +113,11 @@ def _surprise_at(j: Any, x: Any, shares: Any, top: Any, logarithm: Any) -> Any:
 _sum_surprises = row_sums(_surprise_at, False, streams=2)
 
 
-@rule
-def _probabilities_row(row: int, team: Any, n: int, x: Any, shares: Any, out: Any) -> None:
+@Rows
+def _probabilities_row(row: int, team: Any, x: Any, n: int, shares: Any, out: Any) -> None:
     line = x[row * n : row * n + n]
-    top, total = exponential_sums.top_and_total(team, line)
-    logarithm = x.dtype.type(exponential_sums.log_total(total))
+    top, total = top_and_total(team, line)
+    logarithm = x.dtype.type(log_total(total))
     loss = _sum_surprises(team, n, (line, shares[row * n :], top, logarithm))[0]
     if team[0] == 0:
         out[row] = loss

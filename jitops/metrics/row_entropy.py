@@ -10,9 +10,9 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
-from jitops._core.loops.exponential_sums import below, each_row
-from jitops._core.loops.rows import row_max, row_sums
-from jitops._core.rules.exponentials import decay
+from jitops._core.loops.row_steps import row_max, row_sums
+from jitops._core.loops.rows import Rows
+from jitops._core.rules.exponentials import below, decay
 from jitops.autodiff import primitive
 from jitops.stats import log_softmax
 
@@ -27,8 +27,8 @@ def _terms(j: Any, x: Any, top: Any) -> Any:
 _sum_terms = row_sums(_terms)
 
 
-@rule
-def _entropy_row(row: int, team: Any, n: int, x: Any, scale: Any, out: Any) -> None:
+@Rows
+def _entropy_row(row: int, team: Any, x: Any, n: int, scale: Any, out: Any) -> None:
     line = x[row * n : row * n + n]
     total, weighted = _sum_terms(team, n, (line, row_max(team, line, x.dtype.type(-np.inf))))
     if team[0] == 0:
@@ -40,7 +40,8 @@ def row_entropy(logits: Array, *, scale: float) -> Array:
     """In units of `scale` nats."""
     out = array_module(logits).empty(logits.shape[:-1], logits.dtype)
     if out.size:
-        each_row(dense(logits).ravel(), scale, out.ravel(), logits.shape[-1], _entropy_row)
+        n = logits.shape[-1]
+        _entropy_row.run(out.size, n, n, 3, dense(logits).ravel(), n, scale, out.ravel())
     return out
 
 

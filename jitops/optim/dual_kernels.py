@@ -13,12 +13,15 @@ from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.prefetch import AHEAD, prefetch_row
-from jitops._core.rules.warp import block_sum, thread_count, thread_index, warp_sum
+from jitops._core.rules.scalar import plus
+from jitops._core.rules.warp import power_of_two, team_reducer, thread_count, thread_index
 from jitops.optim.dual_rules import best_dual, shrunk
 
 REPLAY = -1  # in place of a loss: add up the coefficients that the present duals stand for
 _ROUNDS_PER_LAUNCH = 1 << 15  # of the block's threads: a display's watchdog ends a long launch
 _ENTRIES_PER_THREAD = 4  # of a typical row, in the block that sweeps
+
+_warp_sum, _block_sum = team_reducer(plus, within_warp=True), team_reducer(plus)
 
 
 class Rows(NamedTuple):
@@ -119,7 +122,7 @@ def _cuda_kernels(sparse: bool) -> tuple[CudaKernel, CudaKernel]:
         lane = np.int64(cuda.laneid)
         for i in range(thread_index() // WARP, z.size, thread_count() // WARP):
             span = (starts[i], starts[i] + lane, starts[i + 1])
-            whole = warp_sum(dot(values, columns, span, WARP, v, cut))
+            whole = _warp_sum(dot(values, columns, span, WARP, v, cut), WARP)
             if lane == 0:
                 z[i] = whole
 
@@ -136,15 +139,14 @@ def _cuda_kernels(sparse: bool) -> tuple[CudaKernel, CudaKernel]:
         cut: float,
         loss: int,
     ) -> None:
-        scratch = cuda.shared.array(WARP, np.float64)
         thread, stride = thread_index(), thread_count()
         for position in range(order.size):
             i = order[position]
             y, scale, q, a = table[i, 0], table[i, 1], table[i, 2], table[i, 3]
             span, change = (starts[i], starts[i] + thread, starts[i + 1]), a
             if loss != REPLAY:
-                # The sum's barriers come between every thread's read of `a` and its write.
-                z = block_sum(dot(values, columns, span, stride, v, cut), scratch)
+                z = _block_sum(dot(values, columns, span, stride, v, cut), stride)
+                cuda.syncthreads()  # between every thread's read of `a` and its write
                 new = best_dual(loss, z, y, a, q)
                 change = new - a
                 if thread == 0:
@@ -184,7 +186,7 @@ def sweep(v: Array, rows: Rows, cut: float, order: Array, table: Array, loss: in
 @sweep.defcuda
 def _sweep_cuda(v: Array, rows: Rows, cut: float, order: Array, table: Array, loss: int) -> None:
     warps = rows.values.size // (max(1, len(table)) * WARP * _ENTRIES_PER_THREAD) + 1
-    threads = min(BLOCK, warps * WARP)
+    threads = min(BLOCK, power_of_two(warps) * WARP)
     step = max(1, _ROUNDS_PER_LAUNCH // (1 + warps * WARP // threads))
     for start in range(0, len(order), step):
         part = order[start : start + step]
@@ -209,7 +211,7 @@ def _norms_range(lo: int, hi: int, values: Array, starts: Array, out: Array) -> 
 def _norms_by_warp(values: Array, starts: Array, out: Array) -> None:
     lane = np.int64(cuda.laneid)
     for i in range(thread_index() // WARP, out.size, thread_count() // WARP):
-        whole = warp_sum(_sum_of_squares(values, starts[i] + lane, starts[i + 1], WARP))
+        whole = _warp_sum(_sum_of_squares(values, starts[i] + lane, starts[i + 1], WARP), WARP)
         if lane == 0:
             out[i] = whole
 

@@ -65,6 +65,9 @@ def _copied(stack: Array) -> Array:
 
 
 overwrites.ops |= {_read, _written, _copied}
+_WRITER = (
+    "thin_stack_set has overwritten: until its last write, read a stack only with thin_stack_get"
+)
 _copied.defvjp(lambda g, out, stack: g)
 _read.defvjp(lambda g, out, stack, step: step.changed(g[1], scatter_add, g[0]))
 
@@ -127,7 +130,7 @@ def _set(stack: Array, index: Array, values: Array) -> Array:
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
         memory, new = detach(raw), detach(values)
         memory[step.slots] = new.copy() if may_overlap(memory, new) else new
-        overwrites.note(memory, recorded=raw is not memory and recording.get())
+        overwrites.note(memory, _WRITER, recorded=raw is not memory and recording.get())
         torch_versions.mark_predecessors_written(stack)
         result = _written(raw, values, step=step)
         _consume(stack)

@@ -16,12 +16,11 @@ import numpy as np
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
-from jitops._core.jit.compile import FUSE, Kernel, kernel, rule
-from jitops._core.jit.threads import run_ranges
+from jitops._core.jit.compile import FUSE, rule
 from jitops._core.loops.axes import SHORT
 from jitops._core.loops.broadcast import Shape
-from jitops._core.loops.rows import row_map
-from jitops._core.rules.streaming import drain, lookahead
+from jitops._core.loops.row_steps import row_map
+from jitops._core.loops.rows import Rows
 
 SMALL = 1 << 18  # up to this many elements, the table costs more than it saves
 WIDTH = 512  # of a piece whose coefficients vary
@@ -62,7 +61,7 @@ def _element(values: Any, j: Any) -> Any:
 
 
 @functools.cache
-def _kernel(inputs: int, varying: bool) -> Kernel:
+def _pieces(inputs: int, varying: bool) -> Rows:
     # A held coefficient is read before the loop, whose stores might otherwise change it.
     take, read = (_whole, _element) if varying else (_element, _whole)
 
@@ -73,21 +72,15 @@ def _kernel(inputs: int, varying: bool) -> Kernel:
 
     write, last = row_map(value, (0, 1)[:inputs]), inputs + 1
 
-    @rule
-    def map_piece(task: int, team: Any, cut: Any, table: Any, x: Any, g: Any, out: Any) -> None:
+    @Rows
+    def map_piece(task: int, team: Any, x: Any, g: Any, cut: Any, table: Any, out: Any) -> None:
         length, width, pieces = cut
         stretch, piece = divmod(task, pieces)
         at, own = stretch * length + piece * width, table[stretch % len(table)]
         args = x[at:], g[at:], take(own[0], 0), take(own[1], 0), take(own[2], 0), take(own[last], 0)
         write(team, out[at : at + min(width, length - piece * width)], args)
 
-    @kernel
-    def map_pieces(lo: int, hi: int, ahead: int, *args: Any) -> None:
-        for task in range(lo, hi):
-            map_piece(task, (0, ahead), *args)
-        drain()
-
-    return map_pieces
+    return map_piece
 
 
 @Variants
@@ -115,15 +108,8 @@ def linear_map(x: Array, g: Array, *coefficients: Array) -> Array:
     width = repeats * channels if channels > 1 else min(length, HELD_WIDTH)
     pieces = -(-length // width)
     out, flat = np.empty(x.shape, x.dtype), dense(x).ravel()
-    run_ranges(
-        _kernel(1 if g is None else 2, channels > 1),
-        x.size // length * pieces,
-        out.size,
-        lookahead(out.nbytes, WIDTH),
-        (length, width, pieces),
-        table.reshape(entries, len(coefficients), -1),
-        flat,
-        flat if g is None else dense(g).ravel(),
-        out.ravel(),
-    )
+    other, cut = flat if g is None else dense(g).ravel(), (length, width, pieces)
+    args = flat, other, cut, table.reshape(entries, len(coefficients), -1), out.ravel()
+    loop = _pieces(1 if g is None else 2, channels > 1)
+    loop.run(x.size // length * pieces, WIDTH, width, 1, *args)
     return out

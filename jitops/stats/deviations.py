@@ -23,34 +23,11 @@ from jitops._core.loops.axes import SHORT, reduction
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
+from jitops._core.rules.moments import mean_and_scatter, usable, variance_of_sums
 
 f32, f64 = np.float32, np.float64
 ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data
-_ROUNDING = 2.0**-50
 _NANS = (math.nan, math.nan)
-
-
-@rule
-def usable(pivot: Any) -> Any:
-    """`pivot` as a float64, or 0 for one that would turn every deviation into NaN."""
-    return f64(pivot) if abs(f64(pivot)) < np.inf else f64(0)
-
-
-@rule
-def mean_and_scatter(pivot: Any, linear: Any, squares: Any, count: Any) -> Any:
-    """The mean, and the sum of squared deviations from it, given the sums around `pivot`."""
-    drift = linear / count
-    scatter = squares - linear * drift
-    if squares == np.inf and abs(linear) < np.inf:
-        scatter = squares
-    elif scatter <= _ROUNDING * squares:
-        scatter = f64(0)
-    return pivot + drift, scatter
-
-
-@rule
-def _variance(scatter: Any, count: Any, correction: Any) -> Any:
-    return scatter / (count - correction) if count > correction else f64(np.nan)
 
 
 @rule(fastmath=FUSE)
@@ -117,8 +94,7 @@ def _integer_deviation(x: Any, pivot: Any, correction: Any) -> Any:
 
 @rule
 def _finish(sums: Any, count: int, x: Any, pivot: Any, correction: Any) -> Any:
-    mean, scatter = mean_and_scatter(usable(pivot), sums[0], sums[1], f64(count))
-    return mean, _variance(scatter, f64(count), correction)
+    return usable(pivot) + sums[0] / count, variance_of_sums(sums[0], sums[1], count, correction)
 
 
 @rule(fastmath=FUSE)
@@ -139,8 +115,8 @@ def _weighted_value(x: Any, weight: Any, skip_nan: bool) -> Any:
 def _weighted_finish(
     sums: Any, count: int, x: Any, pivot: Any, weight: Any, skip_nan: bool, correction: Any
 ) -> Any:
-    mean, scatter = mean_and_scatter(usable(pivot), sums[0], sums[1], sums[2])
-    return mean, _variance(scatter, sums[2], correction), sums[2]
+    var = variance_of_sums(sums[0], sums[1], sums[2], correction)
+    return usable(pivot) + sums[0] / sums[2], var, sums[2]
 
 
 @rule(fastmath=FUSE)

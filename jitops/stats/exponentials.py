@@ -1,93 +1,89 @@
 """`softmax`, `log_softmax` and `logsumexp`.
 
-Groups that are rows go to the fused kernels of `softmax_rows`; others take reductions and a map.
+Groups that are rows go to the fused kernels; others take reductions and a map.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jitops._core.arrays.dtypes import as_float
-from jitops._core.arrays.kinds import Array, array_module, is_recorded
+from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool
-from jitops._core.jit.compile import rule
-from jitops._core.loops import exponential_sums as rows
+from jitops._core.jit.compile import FUSE, rule
 from jitops._core.loops.axes import in_memory_order, reduction
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.exponential_sums import (
+    EXP_COST,
+    LOG_TOTAL,
+    exponential_sum,
+    scaled_softmax,
+    top_and,
+    top_and_total,
+)
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
-from jitops._core.loops.rows import rows_suffice
-from jitops._core.rules.exponentials import decay
+from jitops._core.loops.row_steps import row_map, row_sums
+from jitops._core.loops.rows import Rows
+from jitops._core.rules.exponentials import decay, log_probability, log_total
 from jitops._core.rules.scalar import log
 from jitops.autodiff.primitive import primitive
 from jitops.stats.variance import Axes
 
-_EXP_COST = 3
+f32 = np.float32
+_LOGSUMEXP = exponential_sum(lambda sums, count, x, top: (top + log(sums[0]),), -math.inf)
+_write_logs = row_map(rule(lambda j, x, top, logarithm: log_probability(x[j], top, logarithm)))
 
 
-@rule
-def _itself(x: Any) -> Any:
-    return (x,)
+@Rows
+def _logsumexp_row(row: int, team: Any, x: Any, n: int, extra: Any, out: Any) -> None:
+    top, total = top_and_total(team, x[row * n : row * n + n])
+    if team[0] == 0:
+        out[row] = top + log(total)
 
 
-@rule
-def _exponential(x: Any, top: Any) -> Any:
-    return (decay(rows.below(x, top)),)
+@Rows
+def _log_softmax_row(row: int, team: Any, x: Any, n: int, extra: Any, out: Any) -> None:
+    line = x[row * n : row * n + n]
+    top, total = top_and_total(team, line)
+    _write_logs(team, out[row * n : row * n + n], (line, top, x.dtype.type(log_total(total))))
 
 
-def _exponential_sum(finish: Any, empty: float) -> Fold:
-    return Fold(_exponential, 1, (empty,), rule(finish))
+def _fused_gradient(term: Any, gradient: Any) -> Callable[[Array, Array, Shape], Array]:
+    """A function ``(y, g, axes)`` that gives ``gradient(y, g, the group's sum of term(y, g))``."""
+    total = Fold(rule(lambda y, g: (term(y, g),)), 1, (0.0,))
+    add = row_sums(rule(lambda j, y, g: (term(y[j], g[j]), f32(0))), False, streams=2)
+    write = row_map(rule(lambda j, y, g, total: gradient(y[j], g[j], total)), (1,))
+
+    @Rows
+    def of_row(row: int, team: Any, y: Any, n: int, g: Any, out: Any) -> None:
+        args = y[row * n :], g[row * n :]
+        write(team, out[row * n : row * n + n], (*args, y.dtype.type(add(team, n, args)[0])))
+
+    def of_groups(y: Array, g: Array, axes: Shape) -> Array:
+        if (out := of_row.over(axes, y.shape, y, g)) is not None:
+            return out
+        (sums,) = fold_over(total, axes, y.dtype, y, g)
+        return map_rule(gradient, y.shape, y.dtype, y, g, sums, cost=EXP_COST)
+
+    return of_groups
 
 
-_TOP = Fold(_itself, 1, (-math.inf,), largest=True)
-_LOGSUMEXP = _exponential_sum(lambda sums, count, x, top: (top + log(sums[0]),), -math.inf)
-_INVERSE = _exponential_sum(lambda sums, count, x, top: (rows.inverse(sums[0]),), 0.0)
-LOG_TOTAL = _exponential_sum(lambda sums, count, x, top: (rows.log_total(sums[0]),), 0.0)
-_SOFTMAX_TOTAL = Fold(rows.softmax_term, 1, (0.0,))
-_LOG_SOFTMAX_TOTAL = Fold(rows.log_softmax_term, 1, (0.0,))
-
-
-def by_rows(body: Any, x: Array, extra: Array, axes: Shape, shape: Shape) -> Array:
-    """The result of a row's algorithm, or None if the groups of dense `x` are not suitable rows.
-
-    `extra` is an array, None for an empty one, or a tuple that the kernel takes as it is.
-    """
-    _, _, n, trailing = reduction(x.shape, axes)
-    if not (x.size and trailing and rows_suffice(x, x.size // n)):
-        return None
-    out, flat = array_module(x).empty(shape, x.dtype), x.ravel()
-    if type(extra) is not tuple:
-        extra = flat[:0] if extra is None else dense(extra).ravel()
-    rows.each_row(flat, extra, out.ravel(), n, body)
-    return out
-
-
-def top_and(fold: Fold, x: Array, axes: Shape) -> tuple[Array, Array]:
-    (top,) = fold_over(_TOP, axes, x.dtype, x)
-    return top, fold_over(fold, axes, x.dtype, x, top)[0]
-
-
-def scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
-    """The softmax times `scale`, which has a factor for each group or is None."""
-    x = dense(x)
-    if (out := by_rows(rows.softmax_row, x, scale, axes, x.shape)) is not None:
-        return out
-    top, factor = top_and(_INVERSE, x, axes)
-    factor = factor if scale is None else factor * scale
-    return map_rule(rows.probability, x.shape, x.dtype, x, top, factor, cost=_EXP_COST)
-
-
-def _fused_gradient(total: Fold, gradient: Any, y: Array, g: Array, axes: Shape) -> Array:
-    if (out := by_rows(rows.gradient_row(total.term, gradient), y, g, axes, y.shape)) is not None:
-        return out
-    (sums,) = fold_over(total, axes, y.dtype, y, g)
-    return map_rule(gradient, y.shape, y.dtype, y, g, sums, cost=_EXP_COST)
+# The gradient that arrives for a probability of 0 is often infinite, as from a logarithm.
+_fused_softmax_gradient = _fused_gradient(
+    rule(fastmath=FUSE)(lambda y, g: f32(0) if y == 0 else g * y),
+    rule(lambda y, g, total: f32(0) if y == 0 else y * (g - total)),
+)
+_fused_log_softmax_gradient = _fused_gradient(
+    rule(lambda y, g: g), rule(fastmath=FUSE)(lambda y, g, total: g - decay(y) * total)
+)
 
 
 @primitive
@@ -97,7 +93,7 @@ def _softmax(x: Array, *, axes: Shape) -> Array:
 
 def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
     if not is_recorded(g, y):
-        return _fused_gradient(_SOFTMAX_TOTAL, rows.softmax_gradient, y, g, axes)
+        return _fused_softmax_gradient(y, g, axes)
     weighted = np.where(y == 0, 0, g) * y
     return weighted - y * weighted.sum(axes, keepdims=True)
 
@@ -105,21 +101,21 @@ def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
 @primitive
 def _log_softmax(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
-    if (out := by_rows(rows.log_softmax_row, x, None, axes, x.shape)) is not None:
+    if (out := _log_softmax_row.over(axes, x.shape, x)) is not None:
         return out
-    return map_rule(rows.log_probability, x.shape, x.dtype, x, *top_and(LOG_TOTAL, x, axes))
+    return map_rule(log_probability, x.shape, x.dtype, x, *top_and(LOG_TOTAL, x, axes))
 
 
 def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
     if not is_recorded(g, y):
-        return _fused_gradient(_LOG_SOFTMAX_TOTAL, rows.log_softmax_gradient, y, g, axes)
+        return _fused_log_softmax_gradient(y, g, axes)
     return g - np.exp(y) * g.sum(axes, keepdims=True)
 
 
 @primitive
 def _logsumexp(x: Array, *, axes: Shape) -> Array:
     x = dense(x)
-    out = by_rows(rows.logsumexp_row, x, None, axes, reduction(x.shape, axes).kept)
+    out = _logsumexp_row.over(axes, reduction(x.shape, axes).kept, x)
     return top_and(_LOGSUMEXP, x, axes)[1] if out is None else out
 
 

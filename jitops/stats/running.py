@@ -18,6 +18,7 @@ from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.index import Each
+from jitops._core.rules.moments import merged_variances
 from jitops.stats.variance import Axes, kept_moments
 
 f64 = np.float64
@@ -26,16 +27,14 @@ _FIELDS = ("count", "mean", "var")
 
 @Each
 def _merge(at: Any, out: Any, state: Any, counts: Any, means: Any, variances: Any) -> None:
-    """The pairwise update of Chan, Golub and LeVeque. `counts` may be one count for all."""
+    """`counts` may be one count for all."""
     i, n = np.int64(at), len(means)
     mine, theirs = state[i], counts[min(i, len(counts) - 1)]
     mean, var = state[n + i], state[2 * n + i]
     if mine == 0:
         mean, var = means[i], variances[i]
     elif theirs != 0:
-        gap, share, rest = means[i] - mean, theirs / (mine + theirs), mine / (mine + theirs)
-        mean = mean + gap * share if abs(gap) < np.inf else mean * rest + means[i] * share
-        var = var * rest + variances[i] * share + (gap * share) * (gap * rest)
+        _, mean, var = merged_variances((0, mean, var), mine, (0, means[i], variances[i]), theirs)
     out[i], out[n + i], out[2 * n + i] = mine + theirs, mean, var
 
 

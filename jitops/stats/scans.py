@@ -25,22 +25,16 @@ from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import in_memory_order
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.broadcast import split as divide
-from jitops._core.loops.rows import join_team, launch_teams, power_of_two
-from jitops._core.rules.exponentials import decay
+from jitops._core.loops.rows import launch_teams
+from jitops._core.rules.exponentials import decay, joined_exponentials
 from jitops._core.rules.scalar import log
+from jitops._core.rules.warp import join_team, power_of_two
 from jitops.autodiff.primitive import primitive
 
 f32, f64 = np.float32, np.float64
 RUN = 8  # neighbouring elements that a GPU thread scans by itself, in their own precision
 STEPS = 4  # the fewest steps of a team for which a line is cut into parts on CUDA
 _COST = 16
-
-
-@rule
-def joined_exponentials(a: Any, b: Any) -> Any:
-    """The sum of two pairs (top, total)."""
-    factor = decay(f32(0) if a[0] == b[0] else -abs(a[0] - b[0]))
-    return (a[0], a[1] + b[1] * factor) if a[0] >= b[0] else (b[0], a[1] * factor + b[1])
 
 
 @rule

@@ -17,6 +17,7 @@ from jitops._core.loops.axes import in_memory_order, reduction, with_ndim
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.fold import fold_over
+from jitops._core.rules.moments import variance_of_sums
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.stats.affine import rescale
@@ -237,20 +238,13 @@ def _mean_of_sums(count: Any, linear: Any, shift: Any) -> Any:
     return f64(shift) + f64(linear) / f64(count) if count > 0 else f64(np.nan)
 
 
-@rule
-def _variance_of_sums(count: Any, linear: Any, squares: Any) -> Any:
-    drift = f64(linear) / f64(count)
-    var = f64(squares) / f64(count) - drift * drift
-    return (f64(0) if var < 0 else var) if count > 0 else f64(np.nan)
-
-
 @primitive
 def _from_sums(
     counts: Array, linear: Array, squares: Array, shift: Array, *, shape: Shape, dtype: Any
 ) -> tuple[Array, Array]:
     return (
         map_rule(_mean_of_sums, shape, dtype, counts, linear, shift, cost=2),
-        map_rule(_variance_of_sums, shape, dtype, counts, linear, squares, cost=4),
+        map_rule(variance_of_sums, shape, dtype, linear, squares, counts, 0.0, cost=4),
     )
 
 

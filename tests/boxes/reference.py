@@ -82,6 +82,9 @@ def clipped_iou(a, b):
 def rotated_overlap(a, b, aligned=False):
     if aligned:
         return np.array([clipped_iou(p, q) for p, q in zip(a, b, strict=True)])
+    if a.ndim > 2 or b.ndim > 2:
+        a, b = np.broadcast_arrays(a[..., None, :], b[..., None, :, :])
+        return rotated_overlap(a.reshape(-1, 5), b.reshape(-1, 5), True).reshape(a.shape[:-1])
     return np.array([clipped_iou(p, q) for p in a for q in b]).reshape(len(a), len(b))
 
 

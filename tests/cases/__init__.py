@@ -26,6 +26,7 @@ class Case:
     wide: tuple = ()  # the results, by position or key, that stay float32 for half input
     dtype: type | None = None  # of float results, if they do not follow the input
     waits: bool = False  # whether it may wait for the GPU
+    covers: Callable = lambda *args: True  # whether the reference can answer for these
     label: str = ""
 
     @property

@@ -51,7 +51,7 @@ def decoded(anchors, deltas, offset, weights, max_exponent):
 
 
 def cell_anchors(ratios, scales):
-    halves = [(8 * s / r**0.5, 8 * s * r**0.5) for r in ratios for s in scales]
+    halves = [(8 * s / r**0.5, 8 * s * r**0.5) for r in ratios.flat for s in scales.flat]
     return np.reshape([(8 - w, 8 - h, 8 + w, 8 + h) for w, h in halves], (-1, 4))
 
 

@@ -28,7 +28,9 @@ def quadratic(mu, mat, v, actions):
 
 def quadratic_by_einsum(mu, mat, v, actions):
     best = np.clip(mu, -0.5, [0.5, 1])
-    values = (v - np.einsum("ni,nij,nj->n", a - mu, mat, a - mu) / 2 for a in (actions, best))
+    values = (
+        v.ravel() - np.einsum("ni,nij,nj->n", a - mu, mat, a - mu) / 2 for a in (actions, best)
+    )
     return *values, best
 
 
@@ -70,7 +72,7 @@ CASES = [
     Case(
         "optim.sdca",
         lambda rng: (rng.normal(size=(4, 3)), rng.normal(size=4)),
-        lambda x, y: np.linalg.solve(x.T @ x + 30 * np.eye(3), x.T @ y),
+        lambda x, y: np.linalg.solve(x.T @ x + 30 * np.eye(x.shape[1]), x.T @ y),
         call=lambda x, y: jo.optim.sdca(x, y, l2=30, tol=1e-22).coef,
         empty=lambda rng: (np.zeros((0, 3)), np.zeros(0)),
         waits=True,

@@ -38,13 +38,11 @@ def cross_entropy(logits, targets):
 
 
 def list_mle(scores, relevance):
-    assert scores.ndim == 2
-
     def one(s, r):
         s = s[[i for i in sorted(range(len(s)), key=lambda i: -float(r[i])) if s[i] != -np.inf]]
         return sum(special.logsumexp(s[i:]) - s[i] for i in range(len(s)))
 
-    return np.array([one(s, r) for s, r in zip(scores, relevance, strict=True)])
+    return np.vectorize(one, [float], signature="(n),(n)->()")(scores, relevance)
 
 
 def iou_loss(a, b):
@@ -61,6 +59,8 @@ def triplet(a, positive, negative, p=2):
 
 
 def n_pair(a, p, l2_reg):
+    if not len(a):
+        return 0.0
     return cross_entropy(a @ p.T, np.arange(len(a))).mean() + l2_reg * (a * a + p * p).sum()
 
 

@@ -12,7 +12,7 @@ def ndcg(scores, relevance, k):
         best = dcg(sorted(r, reverse=True))
         return dcg(r[np.argsort(-s, kind="stable")]) / best if best else float(len(r) > 0)
 
-    return np.array([one(s, r) for s, r in zip(scores, np.maximum(relevance, 0), strict=True)])
+    return np.vectorize(one, [float], signature="(n),(n)->()")(scores, np.maximum(relevance, 0))
 
 
 CASES = [

@@ -31,12 +31,13 @@ def relabel(x):
 
 
 def largest(x):
-    return x * (x == x[sizes(x) == sizes(x).max()].min())
+    return x * (x == x[sizes(x) == sizes(x).max()].min()) if x.size else x
 
 
 def inner(x):
-    faces = [x.take([0, -1], axis).ravel() for axis in range(x.ndim)]
-    return x * ~np.isin(x, np.concatenate(faces))
+    border = np.ones(x.shape, bool)
+    border[(slice(1, -1),) * x.ndim] = False
+    return x * ~np.isin(x, x[border])
 
 
 def stats(label, inputs, properties=None, **more):

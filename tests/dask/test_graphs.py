@@ -94,6 +94,20 @@ def test_a_pipeline_holds_few_chunks_and_reads_once_for_each_pass(rng):
     assert source.most_alive <= 3
 
 
+def test_without_the_private_parts_of_dask_chunks_are_held(rng, monkeypatch):
+    source = Source(blobs(rng, (48, 48)).astype(np.uint8))
+    x = source.lazy(12)
+    with monkeypatch.context() as patch:
+        patch.delattr(dask._task_spec, "convert_legacy_graph")
+        with pytest.warns(RuntimeWarning, match="tested with Dask 20.*holds all its chunks"):
+            labels = jd.label(x)[0]
+            sums = jd.segment_sum(x * 1.0, labels, 200)
+    want = ndimage.label(source.values)[0]
+    got = dask.compute(labels, sums, scheduler="sync")
+    assert_same(got, (want, np.bincount(want.ravel(), source.values.ravel(), 200)))
+    assert set(source.reads.values()) == {1}
+
+
 @pytest.mark.parametrize(
     "measure",
     [

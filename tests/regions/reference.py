@@ -56,16 +56,25 @@ def _channel_columns(values, where, spacing):
     return found
 
 
+def _absent(column):
+    name = column.partition("-")[0]
+    return {"area": 0, "bbox": 0, "sum": 0.0, "argmin": -1, "argmax": -1}.get(name, np.nan)
+
+
 def region_stats(labels, image=None, properties=None, index=None, spacing=None):
-    """For labels that are present."""
+    """A label that is absent has an area, a box and a sum of 0, positions of -1, and NaN."""
     if properties is None:
         properties = ["area", "bbox", "centroid"]
         properties += [] if image is None else ["sum", "mean", "var", "std", "min", "max"]
     ids = np.setdiff1d(labels, labels.dtype.type(0)) if index is None else np.asarray(index)
     scale = np.broadcast_to(1.0 if spacing is None else spacing, labels.ndim)
     rows = []
-    for each in ids:
-        mask = labels == each
+    if not labels.size:  # one element of background, so that the columns have names
+        labels = np.zeros((1,) * labels.ndim, labels.dtype)
+        image = None if image is None else np.ones(labels.shape + image.shape[labels.ndim :])
+    for each in [*ids, None]:
+        present = each is not None and each in labels
+        mask = labels == each if present else np.ones(labels.shape, bool)
         where = np.argwhere(mask)
         row = {"area": len(where) if spacing is None else len(where) * scale.prod()}
         row |= {f"bbox-{k}": v for k, v in enumerate([*where.min(0), *where.max(0) + 1])}
@@ -79,6 +88,6 @@ def region_stats(labels, image=None, properties=None, index=None, spacing=None):
             for channel, values in enumerate(image[mask].T):
                 found = _channel_columns(values, where, scale)
                 row |= {f"{name}-{channel}": value for name, value in found.items()}
-        rows.append(row)
+        rows.append(row if present else {name: _absent(name) for name in row})
     names = [name for name in rows[0] if name.partition("-")[0] in properties]
-    return {"label": ids} | {name: np.array([row[name] for row in rows]) for name in names}
+    return {"label": ids} | {name: np.array([row[name] for row in rows])[:-1] for name in names}

@@ -69,7 +69,7 @@ def gather(x, indices, axis=0, mode="raise", fill_value=0):
 
 def segment(name, data, ids, n, axis=0, mode="raise", fill_value=None, **_):
     function, default = SEGMENTS[name]
-    axis %= data.ndim
+    axis %= data.ndim or 1
     before, after = data.shape[:axis], data.shape[axis + ids.ndim :]
     items = np.moveaxis(data.reshape((*before, ids.size, *after)), axis, 0)
     slots = [slot(i, n, mode) for i in ids.ravel()]

@@ -17,13 +17,13 @@ def moments(x, axis=None, *, weights=None, correction=0, keepdims=False, skip_na
 
 
 def sufficient_statistics(x, shift, axis):
-    d = x - np.expand_dims(shift, axis)
+    d = x - (np.expand_dims(shift, axis) if np.ndim(shift) else shift)
     count = np.array(np.prod(np.take(x.shape, axis)))
     return count, d.sum(axis), (d * d).sum(axis), shift
 
 
 def normalize_moments(counts, mean_ss, variance_ss, shift=0):
-    counts = np.where(counts > 0, counts, np.nan)
+    counts, *_ = np.broadcast_arrays(np.where(counts > 0, counts, np.nan), variance_ss, shift)
     return shift + mean_ss / counts, np.maximum(variance_ss / counts - (mean_ss / counts) ** 2, 0)
 
 
@@ -34,6 +34,8 @@ def standardize(x, axis, eps=1e-5):
 
 def along(values, x, axis):
     """`values`, which run along `axis` of `x`, ready to broadcast."""
+    if values.ndim == x.ndim:
+        return values
     axes = np.atleast_1d(axis) % x.ndim
     return np.expand_dims(values, tuple(a for a in range(x.ndim) if a not in axes))
 

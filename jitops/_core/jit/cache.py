@@ -19,9 +19,6 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core import config, serialize
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -47,7 +44,7 @@ def _toolchain() -> tuple[object, ...]:
         numba.__version__,
         llvmlite.__version__,
         np.__version__,
-        *(repr(getattr(config, name, None)) for name in settings),
+        *(repr(getattr(numba.config, name, None)) for name in settings),
     )
 
 
@@ -70,13 +67,17 @@ def load(identity: object) -> Any:
     except OSError:
         return None
     digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return pickle.loads(payload) if _digest(path, payload) == digest else None
+    try:
+        return pickle.loads(payload) if _digest(path, payload) == digest else None
+    except (ImportError, AttributeError):  # built from a module that this process lacks
+        return None
 
 
-def store(identity: object, build: Any) -> None:
+def store(identity: object, payload: bytes) -> None:
+    """Keep a pickled build."""
     if (path := _path(identity)) is None:
         return
-    payload, draft = serialize.dumps(build), path.with_name(f"{uuid.uuid4().hex}.draft")
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_digest(path, payload) + payload)
@@ -84,26 +85,3 @@ def store(identity: object, build: Any) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-class DiskCache(NullCache):
-    """Takes the place of a CPU dispatcher's own cache. `key` identifies the source and options."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self._processor: object = None
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        self._processor = target_context.codegen().magic_tuple()
-        try:
-            if (packed := load((self._key, str(sig), self._processor))) is None:
-                return None
-            target_context.refresh()
-            return CompileResult._rebuild(target_context, *packed)
-        except (ImportError, AttributeError):  # built from a module that this process lacks
-            return None
-
-    def save_overload(self, sig: Any, data: CompileResult) -> None:
-        # Large closed-over arrays are compiled in by address, which no other process shares.
-        if cache_dir() and not data.library.has_dynamic_globals:
-            store((self._key, str(sig), self._processor), data._reduce())

@@ -16,11 +16,14 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numba
 from numba import extending
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.target_extension import current_target
 
-from jitops._core.jit.cache import DiskCache
 from jitops._core.jit.fingerprint import Deferred, OpaqueError, fingerprint, globals_read
+from jitops._core.jit.numba_internals import (
+    cache_on_disk,
+    compiler_lock,
+    current_target,
+    lean_options,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,9 +34,9 @@ REORDER = frozenset({"contract", "reassoc", "nsz"})  # lets a sum run in vector 
 # A child forked while another thread compiles would inherit the lock held for ever.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
+        after_in_child=compiler_lock.release,
     )
 
 
@@ -49,7 +52,7 @@ class built_once:
     def __get__(self, instance: Any, owner: type) -> Any:
         if instance is None:
             return self
-        with global_compiler_lock:
+        with compiler_lock:
             if (name := self.build.__name__) not in vars(instance):
                 vars(instance)[name] = self.build(instance)
             return vars(instance)[name]
@@ -150,15 +153,16 @@ def variant(of: Any, target: str) -> Callable[[F], F]:
 class Kernel:
     """A CPU function, compiled on first use for each argument type. It runs without the GIL."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.function, self._options = function, options
+    def __init__(self, function: Any, fastmath: frozenset[str], allocates: bool) -> None:
+        self.function, self._fastmath, self._allocates = function, fastmath, allocates
 
     @built_once
     def dispatcher(self) -> Any:
-        function, key = bind(self.function, self._options)
-        dispatcher = numba.jit(function, nopython=True, **self._options)
+        options = _math_options(self._fastmath) | lean_options(self._allocates)
+        function, key = bind(self.function, options)
+        dispatcher = numba.jit(function, nopython=True, nogil=True, **options)
         if key is not None:
-            dispatcher._cache = DiskCache(key)
+            cache_on_disk(dispatcher, key)
         return dispatcher
 
     # A property that yields the dispatcher: a call then goes straight to it, with no Python frame.
@@ -180,5 +184,4 @@ def kernel(
     """
     if function is None:
         return functools.partial(kernel, fastmath=fastmath, allocates=allocates)
-    options = {"nogil": True, "no_cfunc_wrapper": True, "_nrt": allocates}
-    return Kernel(function, {**_math_options(fastmath), **options})
+    return Kernel(function, fastmath, allocates)

@@ -9,13 +9,13 @@ import functools
 import importlib
 import importlib.machinery
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from jitops._core import devices
@@ -94,7 +94,6 @@ def _toolchain() -> tuple[object, ...]:
     return (
         [[found.version for found in distributions(name=name)][:1] for name in _PACKAGES],
         os.path.realpath(toolkit),
-        numba.core.config.CUDA_DEBUGINFO_DEFAULT,
         sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_CUDA_")),
     )
 
@@ -144,5 +143,5 @@ def cubin_of(
     sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
     cubin = Cubin(code, entry, tuple(sizes))
     if key:
-        cache.store(identity, tuple(cubin))
+        cache.store(identity, pickle.dumps(tuple(cubin)))
     return cubin

@@ -15,13 +15,14 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.extending import _Intrinsic
+from numba.extending import intrinsic
 
 # Packages whose behaviour is fixed by the versions in the cache key.
 _VERSIONED = frozenset(
     {"builtins", "math", "cmath", "operator", "_operator", "numpy", "numba", "llvmlite"}
 )
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes, range, slice)
+_INTRINSIC: Any = type(intrinsic(lambda context: None))
 
 
 class OpaqueError(TypeError):
@@ -124,8 +125,8 @@ class _Walk:
             self.module(value, attributes)
         elif isinstance(value, Deferred):
             self.put(type(value))
-        elif isinstance(value, _Intrinsic):
-            self.function(value._defn)
+        elif isinstance(value, _INTRINSIC) and hasattr(value, "__wrapped__"):
+            self.function(value.__wrapped__)
         elif isinstance(value, np.dtype | numba.types.Type):
             self.put(type(value), str(value))
         elif isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:

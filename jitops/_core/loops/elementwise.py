@@ -15,7 +15,8 @@ import numpy as np
 from jitops._core.arrays.allocation import SURE_TO_FIT, require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
 from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
-from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel, busy_threads, cuda, cuda_kernel
+from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
+from jitops._core.jit.generate import generate
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import (
     HOLD,
@@ -31,7 +32,8 @@ from jitops._core.loops.broadcast import (
     with_long_rows,
 )
 from jitops._core.rules.quads import fetcher, positions, store_quad
-from jitops._core.rules.warp import block_sum, thread_count, thread_index
+from jitops._core.rules.scalar import plus
+from jitops._core.rules.warp import team_reducer, thread_count, thread_index
 
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
 _SUM_BLOCK = 1 << 15  # terms in one total: fixed, so that a sum does not depend on the threads
@@ -93,7 +95,7 @@ def loop(n, shape, steps, divisor, out, {{names}}):
         {{places}}
         total += function({{reads}})
         i += thread_count()
-    total = block_sum(total, cuda.shared.array(WARP, float64))
+    total = team_sum(total, BLOCK)
     if cuda.threadIdx.x == 0:
         out[cuda.blockIdx.x] = total / divisor
 """
@@ -104,28 +106,25 @@ def itself(x: Any) -> Any:
     return x
 
 
+_KNOWN = {
+    "offset": offset,
+    "SUM_RUN": _SUM_RUN,
+    "SUM_BLOCK": _SUM_BLOCK,
+    "BLOCK": BLOCK,
+    "cuda": cuda,
+    "team_sum": team_reducer(plus),
+    "four": fetcher(4),
+    "positions": positions,
+    "store_quad": store_quad,
+    "split": split,
+    "thread_index": thread_index,
+    "thread_count": thread_count,
+}
+
+
 def _generate(template: str, function: Callable[..., Any], pattern: str, **parts: str) -> Any:
-    namespace = {
-        "__name__": __name__,
-        "function": function,
-        "offset": offset,
-        "uint64": np.uint64,
-        "float64": np.float64,
-        "SUM_RUN": _SUM_RUN,
-        "SUM_BLOCK": _SUM_BLOCK,
-        "WARP": WARP,
-        "cuda": cuda,
-        "block_sum": block_sum,
-        "four": fetcher(4),
-        "positions": positions,
-        "store_quad": store_quad,
-        "split": split,
-        "thread_index": thread_index,
-        "thread_count": thread_count,
-    }
     names = ", ".join(f"x{k}" for k in range(len(pattern)))
-    exec(template.format(names=names, **parts), namespace)
-    return namespace["loop"]
+    return generate(template.format(names=names, **parts), {**_KNOWN, "function": function})
 
 
 @functools.cache

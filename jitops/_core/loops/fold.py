@@ -19,7 +19,8 @@ from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.broadcast import Shape, element_steps, flatten, merge_axes
 from jitops._core.loops.fold_templates import COLUMNS, ROWS, TEAMS, TILE, Fold, Moves, loop_for
-from jitops._core.loops.rows import BATCH, ITEMS, lanes_for, launch_teams
+from jitops._core.loops.row_steps import BATCH
+from jitops._core.loops.rows import ITEMS, lanes_for, launch_teams
 
 PART = 1 << 16  # the fewest elements worth a CPU task of their own
 PART_ROWS = 512  # and the fewest of each group, which keeps the partial totals small

@@ -7,7 +7,6 @@ parts, tasks leave their totals in `partial`, and the same loop runs again, `mer
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +15,13 @@ import numpy as np
 
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
+from jitops._core.jit.generate import generate
 from jitops._core.loops.broadcast import offset, split
-from jitops._core.loops.rows import BATCH, STRETCH, join_team, row_walk, team_reducer
+from jitops._core.loops.row_steps import BATCH, STRETCH, row_walk
 from jitops._core.rules.quads import fetcher, unrolled
 from jitops._core.rules.scalar import larger, plus
 from jitops._core.rules.streaming import STACK_ITEMS, stack_like
+from jitops._core.rules.warp import join_team, team_reducer
 
 TILE = STACK_ITEMS // 4  # columns in one task; their totals stay in the first-level cache
 
@@ -207,14 +208,6 @@ def _team_parts(fold: Fold, pattern: tuple[Moves | None, ...], totals: str) -> d
     }
 
 
-def _repeat_lines(source: str, **values: Any) -> str:
-    lines = []
-    for line in source.splitlines():
-        found = re.search(r"\$(\w)", line)
-        lines += [line.replace(found[0], str(v)) for v in values[found[1]]] if found else [line]
-    return "\n".join(lines)
-
-
 @functools.cache
 def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> Any:
     """The kernel of a template. In `pattern`, None stands for an operand that is a number."""
@@ -247,8 +240,7 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         **_team_parts(fold, pattern, totals),
     )
     combine = larger if fold.largest else plus
-    namespace = {
-        "__name__": __name__,
+    known = {
         "term": fold.term,
         "finish": fold.finish,
         "combine": combine,
@@ -267,10 +259,9 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
         "offset": offset,
         "join_team": join_team,
         "stack_like": stack_like,
-        **{kind.__name__: kind for kind in (np.int64, np.uint64, np.float64)},
     }
     arrays = [k for k, how in enumerate(pattern) if how]
-    exec(_repeat_lines(source, k=arrays, w=range(fold.width), r=results), namespace)
-    return (cuda_kernel(min_blocks=3 if streams <= 2 else 2) if template is TEAMS else kernel)(
-        namespace["loop"]
-    )
+    loop = generate(source, known, k=arrays, w=range(fold.width), r=results)
+    if template is TEAMS:
+        return cuda_kernel(loop, min_blocks=3 if streams <= 2 else 2)
+    return kernel(loop)

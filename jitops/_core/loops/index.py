@@ -18,17 +18,6 @@ from jitops._core.jit.cuda import CudaKernel, cuda_kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.warp import thread_count, thread_index
 
-_CPU = """
-def loop(lo, hi, {names}):
-    for i in range(lo, hi):
-        function(uint64(i), {names})
-"""
-_CUDA = """
-def loop(n, {names}):
-    for i in range(thread_index(), n, thread_count()):
-        function(uint64(i), {names})
-"""
-
 
 class Each:
     """The loops over ``function(i, *args)``. No two unsigned indices `i` may write one element."""
@@ -36,26 +25,27 @@ class Each:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = rule(function)
 
-    def _generate(self, template: str) -> Any:
-        namespace = {
-            "__name__": __name__,
-            "function": self.function,
-            "uint64": np.uint64,
-            "thread_index": thread_index,
-            "thread_count": thread_count,
-        }
-        names = ", ".join(f"x{k}" for k in range(1, self.function.__code__.co_argcount))
-        exec(template.format(names=names), namespace)
-        return namespace["loop"]
-
     @built_once
     def cpu(self) -> Kernel:
-        """The kernel ``loop(lo, hi, *args)``."""
-        return kernel(self._generate(_CPU))
+        function = self.function
+
+        @kernel
+        def each(lo: int, hi: int, *args: Any) -> None:
+            for i in range(lo, hi):
+                function(np.uint64(i), *args)
+
+        return each
 
     @built_once
     def cuda(self) -> CudaKernel:
-        return cuda_kernel(self._generate(_CUDA))
+        function = self.function
+
+        @cuda_kernel
+        def each(n: int, args: Any) -> None:
+            for i in range(thread_index(), n, thread_count()):
+                function(np.uint64(i), *args)
+
+        return each
 
     def run(self, n: int, cost: int, first: Array, *rest: Any) -> None:
         """Visit ``range(n)`` on the device of `first`, which is the current one.
@@ -65,4 +55,4 @@ class Each:
         if type(first) is ndarray:
             run_ranges(self.cpu, n, n * cost, first, *rest)
         else:
-            self.cuda.cover(n, n, first, *rest)
+            self.cuda.cover(n, n, (first, *rest))

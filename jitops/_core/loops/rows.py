@@ -1,4 +1,4 @@
-"""Loops over one row, for algorithms that are written once for both devices.
+"""The template that runs an algorithm on each row, while that is in the cache.
 
 On CUDA a *team* of 1 to `LARGEST` neighbouring threads shares the row, and is described to each by
 ``(lane, lanes)``. On the CPU the loops run in vector registers, and the team is ``(0, ahead)``:
@@ -7,35 +7,31 @@ unless `ahead` is 0, results are streamed while the input that many elements on 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.devices import multiprocessors
-from jitops._core.jit.compile import rule, variant
-from jitops._core.jit.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
-from jitops._core.jit.threads import GRAIN
-from jitops._core.rules.quads import fetcher, quad_span, store_quad, unrolled
-from jitops._core.rules.scalar import larger, lowest_bit, plus
-from jitops._core.rules.streaming import STREAMED, address, prefetch, stack_like, stream
-from jitops._core.rules.warp import thread_index
+from jitops._core.jit import threads
+from jitops._core.jit.compile import Kernel, built_once, kernel, rule
+from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel
+from jitops._core.jit.threads import run_ranges
+from jitops._core.loops.axes import reduction
+from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.row_steps import BATCH
+from jitops._core.rules.streaming import (
+    drain,
+    lookahead,
+)
+from jitops._core.rules.warp import join_team, power_of_two
 
-BATCH = 16  # elements that a GPU thread has in flight
-STRETCH = 1024  # terms that the CPU adds in their own precision before they join a float64 total
 ITEMS = 32  # elements for each thread, before a team grows past a warp
 LONG = 1 << 15  # a row above this length is worth dividing when there are few
 LARGEST = 1024  # team. Few long rows are then in progress at once, and they stay in the caches.
-
-team_kernel = cuda_kernel(max_threads=LARGEST, min_blocks=1)
-
-
-def power_of_two(n: int) -> int:
-    """The smallest one that is at least `n`, itself at least 1."""
-    return 1 << (n - 1).bit_length()
 
 
 def lanes_for(n: int) -> int:
@@ -46,7 +42,7 @@ def lanes_for(n: int) -> int:
 
 @Variants
 def _rows_to_fill_device(x: Array) -> int:
-    return min(16, x.size // GRAIN)  # not the thread count, on which results must not depend
+    return min(16, x.size // threads.GRAIN)  # results must not depend on the thread count
 
 
 _rows_to_fill_device.defcuda(lambda x: 2 * multiprocessors())
@@ -60,208 +56,62 @@ def rows_suffice(x: Array, rows: int) -> bool:
 def launch_teams(kernel: CudaKernel, teams: int, lanes: int, *args: Any) -> None:
     """Run ``kernel(teams, lanes, *args)``, which begins with `join_team`."""
     lanes = min(lanes, kernel.bounds[0])
-    threads = teams * lanes
-    block = min(max(BLOCK, lanes), -(-threads // WARP) * WARP)
-    kernel.launch(-(-threads // block), block, teams, lanes, *args)
+    total = teams * lanes
+    block = min(max(BLOCK, lanes), -(-total // WARP) * WARP)
+    kernel.launch(-(-total // block), block, teams, lanes, *args)
 
 
-@rule
-def join_team(teams: int, lanes: int) -> Any:
-    """This thread's team number and ``(lane, lanes)``.
+class Rows:
+    """The loops over ``body(row, team, x, *args)``, which reads its row with `row_steps`."""
 
-    Spare threads must reach every barrier too, so they repeat the last team's work and store the
-    same values. A kernel therefore never reads what it writes.
-    """
-    index = thread_index()
-    return min(index >> lowest_bit(lanes), teams - 1), (index & (lanes - 1), lanes)
+    def __init__(self, body: Callable[..., None], bounds: tuple[int, int] = (LARGEST, 1)) -> None:
+        self.body, self.bounds = rule(body), bounds
 
+    @built_once
+    def cpu(self) -> Kernel:
+        body = self.body
 
-def team_reducer(combine: Callable[[Any, Any], Any]) -> Callable[[Any, int], Any]:
-    """A rule that a whole block calls, giving each thread the `combine` of its team's floats.
+        @kernel
+        def rows(lo: int, hi: int, ahead: int, *args: Any) -> None:
+            for row in range(lo, hi):
+                body(row, (0, ahead), *args)
+            drain()
 
-    Each rule that calls one needs its own: a shared array does not link into a kernel twice.
-    """
+        return rows
 
-    @rule
-    def across_team(value: Any, lanes: int) -> Any:
-        distance = 1
-        while distance < min(lanes, WARP):
-            value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, distance))
-            distance *= 2
-        if lanes > WARP:
-            scratch = cuda.shared.array(WARP, np.float64)
-            warp, warps = np.int64(cuda.threadIdx.x) // WARP, lanes // WARP
-            if cuda.laneid == 0:
-                scratch[warp] = value
-            cuda.syncthreads()
-            value, distance = type(value)(scratch[(warp & -warps) | (cuda.laneid & warps - 1)]), 1
-            cuda.syncthreads()
-            while distance < warps:
-                value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, distance))
-                distance *= 2
-        return value
+    @built_once
+    def cuda(self) -> CudaKernel:
+        body = self.body
 
-    return across_team
+        def teams(rows: int, lanes: int, args: Any) -> None:
+            row, team = join_team(rows, lanes)
+            body(row, team, *args)
 
+        return CudaKernel(teams, self.bounds)
 
-_team_max = team_reducer(larger)
+    def run(self, rows: int, n: int, run: int, cost: int, x: Array, *args: Any) -> None:
+        """Visit the `rows` of a flat `x`, on its device.
 
+        A row has stretches of `n` neighbours, which the body takes a `run` at a time. `cost` is the
+        work for one element, in simple operations.
+        """
+        if type(x) is ndarray:
+            run_ranges(self.cpu, rows, cost * x.size, lookahead(x.nbytes, n), x, *args)
+        else:
+            widest = max(lanes_for(run), min(WARP, power_of_two(run)))
+            launch_teams(self.cuda, rows, min(lanes_for(x.size // rows), widest), (x, *args))
 
-@functools.cache
-def row_walk(step: Callable[[Any, Any], Any], batch: int) -> Callable[..., Any]:
-    """A rule for CUDA, ``(team, n, args, state)``, that takes a thread through its share of a row.
+    def over(self, axes: Shape, shape: Shape, x: Array, extra: Any = None) -> Array:
+        """The `out`, of a `shape`, of ``body(row, team, x, n, extra, out)``; it has flat arrays.
 
-    ``state = step(state, values)`` gets `args` with a tuple of `batch`, 4 or 1 elements in place of
-    each array. They have all been requested before the first is used.
-    """
-    many, four, one = fetcher(4, batch // 4), fetcher(4), fetcher(1)
-
-    @rule
-    def walk(team: Any, n: int, args: Any, state: Any) -> Any:
-        (lane, lanes), (first, end) = team, quad_span(args, n)
-        j, apart = first + 4 * lane, 4 * lanes
-        while j + (batch // 4 - 1) * apart < end:
-            state, j = step(state, many(args, j, apart)), j + batch * lanes
-        while j < end:
-            state, j = step(state, four(args, j, 0)), j + apart
-        j = lane
-        while j < n - (end - first):
-            state, j = step(state, one(args, j if j < first else j + end - first, 0)), j + lanes
-        return state
-
-    return walk
-
-
-@functools.cache
-def row_sums(
-    term: Callable[..., Any],
-    pair: bool = True,
-    *,
-    streams: int = 1,
-    of_batch: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
-    """A rule ``(team, n, args)``: the two float64 sums of ``term(j, *args)`` for j below n.
-
-    Unless they are a `pair`, the second is of no interest. The first of `args` is an array, which
-    is prefetched, and so many `streams` are arrays in all. On CUDA, ``of_batch(*values)`` may give
-    the sums for the `values` of `row_walk` in a better way.
-    """
-
-    @rule
-    def add(run: Any, k: int, values: Any) -> Any:
-        a, b = term(k, *values)
-        return run[0] + a, run[1] + b
-
-    add_all = unrolled(add)
-    batch_sums = of_batch or rule(lambda *values: add_all((np.float32(0), np.float32(0)), values))
-
-    @rule
-    def step(totals: Any, values: Any) -> Any:
-        a, b = batch_sums(*values)
-        return totals[0] + a, totals[1] + b
-
-    walk, team_sum = row_walk(step, BATCH if streams == 1 else BATCH // 2), team_reducer(plus)
-
-    @rule
-    def sums(team: Any, n: int, args: Any) -> Any:
-        first, second = walk(team, n, args, (np.float64(0), np.float64(0)))
-        return team_sum(first, team[1]), team_sum(second, team[1]) if pair else np.float64(0)
-
-    def on_cpu(team: Any, n: int, args: Any) -> Any:
-        first = second = np.float64(0)
-        start, ahead = 0, team[1]
-        stretch = 2 * STREAMED if ahead else STRETCH
-        while start < n:
-            if ahead:
-                prefetch(args[0], start + ahead)
-                prefetch(args[0], start + ahead + STREAMED)
-            a = b = np.float32(0)  # float64 terms widen these
-            for j in range(min(stretch, n - start)):
-                u, v = term(np.uint64(start + j), *args)
-                a, b = plus(a, u), plus(b, v)
-            first, second = first + a, second + b
-            start += stretch
-        return first, second
-
-    variant(sums, "cpu")(lambda team, n, args: on_cpu)
-    return sums
-
-
-@rule
-def _raise_top(top: Any, values: Any) -> Any:
-    for k in range(len(values[0])):
-        top = larger(top, values[0][k])
-    return top
-
-
-_walk_to_top = row_walk(_raise_top, BATCH)
-
-
-@rule
-def row_max(team: Any, x: Any, top: Any) -> Any:
-    """The largest of `top` and the elements of `x` that are not NaN."""
-    return _team_max(_walk_to_top(team, len(x), (x,), top), team[1])
-
-
-def _row_max_cpu(team: Any, x: Any, top: Any) -> Any:
-    for j in range(len(x)):
-        top = larger(top, x[np.uint64(j)])
-    return top
-
-
-variant(row_max, "cpu")(lambda team, x, top: _row_max_cpu)
-
-
-@functools.cache
-def row_map(value: Callable[..., Any], prefetched: tuple[int, ...] = ()) -> Callable[..., None]:
-    """A rule ``(team, out, args)`` that sets each ``out[j]`` to ``value(j, *args)``.
-
-    `prefetched` lists up to two of `args` that come from memory and that `row_sums` leaves out.
-    Sharing them between the two loops keeps memory busy during both.
-    """
-    count, (first, second) = len(prefetched), (*prefetched, 0, 0)[:2]
-
-    four, eight = fetcher(4), fetcher(4, 2)
-
-    @rule
-    def quad(k: int, values: Any) -> Any:
-        return (
-            value(k, *values),
-            value(k + 1, *values),
-            value(k + 2, *values),
-            value(k + 3, *values),
-        )
-
-    @rule
-    def fill(team: Any, out: Any, args: Any) -> None:
-        (lane, lanes), (start, end) = team, quad_span(args + (out,), len(out))  # noqa: RUF005
-        j, apart = start + 4 * lane, 4 * lanes
-        while j + apart < end:  # a store holds back later loads, so two go before it
-            values = eight(args, j, apart)
-            store_quad(out, j, quad(0, values))
-            store_quad(out, j + apart, quad(4, values))
-            j += 2 * apart
-        if j < end:
-            store_quad(out, j, quad(0, four(args, j, 0)))
-        j = lane
-        while j < len(out) - (end - start):
-            at = np.uint64(j if j < start else j + end - start)
-            out[at], j = value(at, *args), j + lanes
-
-    def on_cpu(team: Any, out: Any, args: Any) -> None:
-        ahead, buffer, start = team[1], stack_like(out), 0
-        while start < len(out):
-            n = min(STREAMED, len(out) - start) if ahead else len(out)
-            target = buffer if ahead else address(out, 0)
-            if ahead and count > 0:
-                prefetch(args[first], start + ahead)
-            if ahead and count > 1:
-                prefetch(args[second], start + ahead)
-            for j in range(n):
-                target[j] = value(np.uint64(start + j), *args)
-            if ahead:
-                stream(out, start, buffer, n)
-            start += n
-
-    variant(fill, "cpu")(lambda team, out, args: on_cpu)
-    return fill
+        It is None unless the groups over `axes` of the dense `x` are rows that fill the device.
+        `extra` is an array, None for an empty one, or a tuple that the body gets as it is.
+        """
+        _, _, n, trailing = reduction(x.shape, axes)
+        if not (x.size and trailing and rows_suffice(x, x.size // n)):
+            return None
+        out, flat = array_module(x).empty(shape, x.dtype), x.ravel()
+        if type(extra) is not tuple:
+            extra = flat[:0] if extra is None else dense(extra).ravel()
+        self.run(x.size // n, n, n, 3, flat, n, extra, out.ravel())
+        return out

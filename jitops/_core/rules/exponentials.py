@@ -1,4 +1,4 @@
-"""Scalar rules in forms that LLVM turns into vector instructions on the CPU."""
+"""Exponentials and their sums, safe from overflow, in forms that the CPU vectorizes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import FUSE, rule, variant
-from jitops._core.rules.scalar import exp
+from jitops._core.rules.scalar import exp, log
+
+f32, f64 = np.float32, np.float64
 
 
 @intrinsic
@@ -62,3 +64,39 @@ def decay(x: Any) -> Any:
 @variant(decay, "cpu")
 def _decay_cpu(x: Any) -> Any:
     return (lambda x: _decay32(x)) if x == types.float32 else (lambda x: _decay64(x))
+
+
+@rule
+def below(x: Any, top: Any) -> Any:
+    """``x - top``, where `top` is the group's maximum: 0 at inf, and -inf for a masked entry."""
+    top = top if top > f32(-np.inf) else f32(0)
+    return f32(0) if x == top else x - top
+
+
+@rule
+def inverse(total: Any) -> Any:
+    """What turns exponentials into probabilities; 0 for a group that is masked throughout."""
+    return f64(0) if total == 0 else 1 / f64(total)
+
+
+@rule
+def log_total(total: Any) -> Any:
+    """What turns differences into log-probabilities; those of a masked group stay -inf."""
+    return f64(0) if total == 0 else log(f64(total))
+
+
+@rule
+def probability(x: Any, top: Any, factor: Any) -> Any:
+    return decay(below(x, top)) * factor
+
+
+@rule
+def log_probability(x: Any, top: Any, logarithm: Any) -> Any:
+    return below(x, top) - logarithm
+
+
+@rule
+def joined_exponentials(a: Any, b: Any) -> Any:
+    """The sum of two pairs (top, total), each of which stands for ``total * exp(top)``."""
+    factor = decay(f32(0) if a[0] == b[0] else -abs(a[0] - b[0]))
+    return (a[0], a[1] + b[1] * factor) if a[0] >= b[0] else (b[0], a[1] * factor + b[1])

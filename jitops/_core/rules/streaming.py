@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule
@@ -30,7 +29,8 @@ def stack_like(context: Any, array: Any) -> Any:
     """A pointer to `STACK_ITEMS` values of the dtype of `array`, which alias no argument."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_value_type(array.dtype), size=STACK_ITEMS)
+        with builder.goto_entry_block():
+            return builder.alloca(context.get_value_type(array.dtype), STACK_ITEMS)
 
     return types.CPointer(array.dtype)(array), build
 
@@ -62,8 +62,9 @@ def _streaming_copy(words: int) -> Any:
     def copy(context: Any, target: Any, source: Any, offset: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
             unit = ir.VectorType(ir.IntType(32), words) if words > 1 else ir.IntType(32)
+            starts = (builder.bitcast(p, ir.IntType(8).as_pointer()) for p in args[:2])
             into, out_of = (
-                cgutils.pointer_add(builder, p, args[2], unit.as_pointer()) for p in args[:2]
+                builder.bitcast(builder.gep(p, [args[2]]), unit.as_pointer()) for p in starts
             )
             store = builder.store(builder.load(out_of, align=4), into, align=4 * words)
             store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))

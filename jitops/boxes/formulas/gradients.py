@@ -16,9 +16,9 @@ from jitops._core.jit.cuda import BLOCK, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
-from jitops._core.loops.rows import lanes_for, team_reducer
+from jitops._core.loops.rows import lanes_for
 from jitops._core.rules.scalar import like, lowest_bit, plus
-from jitops._core.rules.warp import thread_index
+from jitops._core.rules.warp import team_reducer, thread_index
 from jitops.autodiff.symbolic import gradient_rule
 from jitops.boxes.formulas.formula import Formula, reader
 from jitops.boxes.formulas.steps import i64, u64

@@ -20,8 +20,8 @@ from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.elementwise import itself
 from jitops._core.loops.index import Each
-from jitops._core.loops.rows import power_of_two
 from jitops._core.rules.scalar import like, lowest_bit
+from jitops._core.rules.warp import power_of_two
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp
 from jitops.boxes.formulas.formula import Formula, reader

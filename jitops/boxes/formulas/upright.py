@@ -1,6 +1,6 @@
 """Overlap measures of two upright boxes, as formulas ``(a, b, offset)``.
 
-A box is four scalars in a kernel and four arrays on the tape; see `arithmetic`. The measures need
+A box is four scalars in a kernel and four arrays on the tape; see `steps`. The measures need
 the lower corner first, and `either_way` lifts that.
 """
 

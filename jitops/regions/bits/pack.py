@@ -1,4 +1,4 @@
-"""Packing an image into the bit planes that `words` describes."""
+"""Packing an image into the bit planes that `planes` describes."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     comb: int  # `comb_of(row)`
     joins_rows: bool  # whether neighbours along a row are connected
     bridges: bool  # whether a run may span a gap of one element; see `pack.pack`
-    links: np.ndarray  # wide ones first, then by distance; the columns are named in `words`
+    links: np.ndarray  # wide ones first, then by distance; the columns are named in `planes`
 
 
 def rank_of(connectivity: Any, ndim: int) -> int:

@@ -14,6 +14,7 @@ from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
+from jitops._core.rules.moments import variance_of_sums
 from jitops._core.rules.scalar import sqrt
 from jitops.autodiff.primitive import primitive
 from jitops.regions.bits.planes import U
@@ -158,9 +159,7 @@ def _finish_moments(slot: Any, sums: Any, deviations: Any, out: Any) -> None:
     for c in range(channels):
         out[c, slot], out[channels + c, slot] = sums[slot, c], sums[slot, c] / area
         if len(out) > 2 * channels:
-            drift = deviations[slot, c] / area  # which corrects for the rounding of the mean
-            var = deviations[slot, channels + c] / area - drift * drift
-            var = 0.0 if var < 0 else var
+            var = variance_of_sums(deviations[slot, c], deviations[slot, channels + c], area, 0)
             out[2 * channels + c, slot], out[3 * channels + c, slot] = var, sqrt(var)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from jitops._core.jit.compile import rule
-from jitops._core.loops.exponential_sums import below
+from jitops._core.rules.exponentials import below, joined_exponentials
+from jitops._core.rules.moments import merged
 from jitops._core.rules.scalar import exp, log
-from jitops.stats.scans import joined_exponentials
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +36,6 @@ def _merge_sums(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
     return (a[0] + b[0],)
 
 
-@rule
-def _merge_deviations(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
-    """The pairwise update of Chan, Golub and LeVeque, on (pivot, mean less it, sum of squares).
-
-    With the first item as the pivot, a large common offset costs no accuracy.
-    """
-    gap, share = (b[0] - a[0]) + (b[1] - a[1]), theirs / (mine + theirs)
-    return a[0], a[1] + gap * share, a[2] + (b[2] + (gap * share) * (gap * mine))
-
-
 def _position_of(beats: Callable[[Any, Any], Any]) -> Summary:
     @rule
     def merge(a: Any, mine: Any, b: Any, theirs: Any) -> Any:
@@ -59,7 +49,7 @@ MEAN = Summary(1, rule(lambda x, i: (x,)), _merge_sums, rule(lambda state, n: st
 VARIANCE = Summary(
     3,
     rule(lambda x, i: (x, np.float64(0), x - x)),  # NaN for an item that is not finite
-    _merge_deviations,
+    merged,
     rule(lambda state, n: state[2] / n),
 )
 LOGSUMEXP = Summary(

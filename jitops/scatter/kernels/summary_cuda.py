@@ -11,13 +11,13 @@ from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule
+from jitops._core.rules.moments import variance_of_sums
 from jitops._core.rules.scalar import log
 from jitops.scatter.kernels import summaries
 from jitops.scatter.kernels.accumulate import counts, reduce
 from jitops.scatter.kernels.combine import ADD, MAX, MIN, Combine
 from jitops.scatter.kernels.take import take
 from jitops.scatter.slots import Slots
-from jitops.stats.deviations import mean_and_scatter
 
 f64 = np.float64
 _NOWHERE = 2**63 - 1
@@ -35,8 +35,7 @@ def _mean_of(total: Any, count: Any, fill: Any) -> Any:
 
 @rule
 def _variance_of(linear: Any, squares: Any, count: Any, correction: Any, fill: Any) -> Any:
-    scatter = mean_and_scatter(f64(0), linear, squares, f64(count))[1]
-    return scatter / (count - correction) if count > correction else f64(fill)
+    return variance_of_sums(linear, squares, count, correction) if count > correction else f64(fill)
 
 
 @rule

@@ -8,14 +8,14 @@ import numpy as np
 
 from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.dtypes import as_float, cast
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.loops.axes import in_memory_order, reduction
 from jitops._core.loops.broadcast import Shape
 from jitops.stats.affine import rescale
-from jitops.stats.norms.gradients import Norm, normalize
-from jitops.stats.norms.passes import Style
+from jitops.stats.norms.gradients import normalize
+from jitops.stats.norms.passes import Norm, Style
 from jitops.stats.variance import Axes
 
 
@@ -56,7 +56,7 @@ def _checked(
     eps: float,
     centred: bool = True,
 ) -> tuple[Array, Array, Array, Norm]:
-    """The arguments of `normalize` over `axes`, with parameters that vary `along` some axes."""
+    """The arguments of `_normalized` over `axes`, with parameters that vary `along` some axes."""
     x, weight_shape, bias_shape = as_float(x), None, None
     if weight is not None:
         weight, weight_shape = cast(weight, x.dtype), weight.shape
@@ -64,6 +64,20 @@ def _checked(
         bias, bias_shape = cast(bias, x.dtype), bias.shape
     eps = eps if type(eps) is float else as_finite("eps", eps)
     return x, weight, bias, _plan(x.shape, weight_shape, bias_shape, along, axes, eps, centred)
+
+
+def _normalized(x: Array, weight: Array, bias: Array, norm: Norm) -> Array:
+    """The result of `normalize`, which gets the axes in the order of their memory."""
+    if detach(x).flags.c_contiguous:
+        return normalize(x, weight, bias, norm=norm)[0]
+
+    def in_order(x: Array, weight: Array, bias: Array, *, axes: Shape) -> Array:
+        shapes = [each.shape for each in (weight, bias) if each is not None]
+        aligned = shapes[0] if shapes else norm.aligned
+        return normalize(x, weight, bias, norm=Norm(axes, norm.style, aligned))[0]
+
+    parameters = [None if each is None else each.reshape(norm.aligned) for each in (weight, bias)]
+    return in_memory_order(in_order, x, *parameters, axes=norm.axes)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +124,7 @@ def standardize(x: Array, axis: Axes, *, eps: float = 1e-5) -> Array:
     array([[-1.,  0.],
            [ 1.,  0.]])
     """
-    return normalize(*_checked(x, None, None, (), as_axes(axis, x.ndim), eps))
+    return _normalized(*_checked(x, None, None, (), as_axes(axis, x.ndim), eps))
 
 
 @op("x", "weight", "bias")
@@ -137,7 +151,7 @@ def layer_norm(
            [ 2.,  7.]])
     """
     axes = as_axes(axis, x.ndim)
-    return normalize(*_checked(x, weight, bias, axes, axes, eps))
+    return _normalized(*_checked(x, weight, bias, axes, axes, eps))
 
 
 @op("x", "weight")
@@ -160,7 +174,7 @@ def rms_norm(x: Array, weight: Array = None, *, axis: Axes = -1, eps: float = 1e
     array([ 0.2, -1.4])
     """
     axes = as_axes(axis, x.ndim)
-    return normalize(*_checked(x, weight, None, axes, axes, eps, False))
+    return _normalized(*_checked(x, weight, None, axes, axes, eps, False))
 
 
 def _apply_statistics(x: Array, mean: Array, scale: Array, bias: Array, *, axes: Shape) -> Array:
@@ -206,7 +220,7 @@ def batch_norm(
     channel = (as_axis(channel_axis, x.ndim, "channel_axis"),)
     x, weight, bias, norm = _checked(x, weight, bias, channel, _other_axes(x.ndim, channel), eps)
     if mean is None and var is None:
-        return normalize(x, weight, bias, norm)
+        return _normalized(x, weight, bias, norm)
     if mean is None or var is None:
         raise ValueError(
             f"mean and var must be given together, got only {'var' if mean is None else 'mean'}"
@@ -258,7 +272,7 @@ def group_norm(
         raise ValueError(f"groups must divide the {shape[channel]} channels, got {groups}")
     x, weight, bias, norm = _checked(x, weight, bias, (channel,), (), eps)
     grouped, norm = _grouped(shape, norm, channel, groups)
-    return normalize(x.reshape(grouped), weight, bias, norm).reshape(shape)
+    return _normalized(x.reshape(grouped), weight, bias, norm).reshape(shape)
 
 
 @op("x", "weight", "bias")
@@ -288,7 +302,9 @@ def instance_norm(
     if x.ndim < 3:
         raise ValueError(f"x must have batch, channel and spatial axes, got shape {x.shape}")
     channel = _channel_of_samples(x, channel_axis)
-    return normalize(*_checked(x, weight, bias, (channel,), _other_axes(x.ndim, (0, channel)), eps))
+    return _normalized(
+        *_checked(x, weight, bias, (channel,), _other_axes(x.ndim, (0, channel)), eps)
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -319,4 +335,4 @@ def weight_norm(v: Array, g: Array, *, axis: int | None = 0) -> Array:
            [0., 1.]])
     """
     v, kept = as_float(v), () if axis is None else (as_axis(axis, v.ndim),)
-    return normalize(v, cast(g, v.dtype), None, _unit_length(v.shape, g.shape, kept))
+    return _normalized(v, cast(g, v.dtype), None, _unit_length(v.shape, g.shape, kept))

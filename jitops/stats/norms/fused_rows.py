@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.jit.compile import FUSE, kernel, rule
-from jitops._core.jit.cuda import cuda_kernel
-from jitops._core.loops.rows import join_team, row_map, row_sums, team_kernel
+from jitops._core.jit.compile import FUSE, rule
+from jitops._core.jit.cuda import BLOCK
+from jitops._core.loops.row_steps import row_map, row_sums
+from jitops._core.loops.rows import Rows
+from jitops._core.rules.moments import mean_and_scatter, usable
 from jitops._core.rules.scalar import sqrt
-from jitops._core.rules.streaming import drain
-from jitops.stats.deviations import mean_and_scatter, shifted_batch, usable
+from jitops.stats.deviations import shifted_batch
 
 f64 = np.float64
 
@@ -134,18 +135,16 @@ def _statistics(row: int, team: Any, geometry: Any, style: Any, x: Any, stats: A
     return high, low, scale
 
 
-@rule
-def _forward_dense(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
-    x, weight, bias, y, stats = arrays
+def _forward_dense(row: int, team: Any, x: Any, geometry: Any, style: Any, arrays: Any) -> None:
+    weight, bias, y, stats = arrays
     n, period = geometry[3:]
     stat = _statistics(row, team, geometry, style, x, stats)
     at, own = row * n, row % period * n
     _write_dense(team, y[at : at + n], (x[at:], stat, weight[own:], bias[own:]))
 
 
-@rule
-def _forward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
-    x, weight, bias, y, stats = arrays
+def _forward_held(row: int, team: Any, x: Any, geometry: Any, style: Any, arrays: Any) -> None:
+    weight, bias, y, stats = arrays
     slabs, rows, segments, run, period = geometry
     stat, own = _statistics(row, team, geometry, style, x, stats), row % period * segments
     for slab in range(slabs):
@@ -155,8 +154,8 @@ def _forward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -
 
 
 @rule
-def _dense_row(row: int, geometry: Any, arrays: Any) -> Any:
-    x, g, weight, stats, _, _ = arrays
+def _dense_row(row: int, x: Any, geometry: Any, arrays: Any) -> Any:
+    g, weight, stats, _, _ = arrays
     _, rows, _, n, period = geometry
     stat = stats[row], stats[rows + row], stats[2 * rows + row]
     return x[row * n :], g[row * n :], stat, weight[row % period * n :]
@@ -169,17 +168,15 @@ def _means(like: Any, sums: Any, style: Any) -> Any:
     return like.dtype.type(sums[0] * centred / divisor), like.dtype.type(sums[1] / divisor)
 
 
-@rule
-def _backward_dense(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
-    args, n, dx = _dense_row(row, geometry, arrays), geometry[3], arrays[4]
+def _backward_dense(row: int, team: Any, x: Any, geometry: Any, style: Any, arrays: Any) -> None:
+    args, n, dx = _dense_row(row, x, geometry, arrays), geometry[3], arrays[3]
     means = _means(dx, _dense_sums(team, n, args), style)
     _write_dense_gradient(team, dx[row * n : row * n + n], args + means)
 
 
-@rule
-def _backward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) -> None:
+def _backward_held(row: int, team: Any, x: Any, geometry: Any, style: Any, arrays: Any) -> None:
     """Also leaves each segment's share of the gradients of the bias and the weight in `sums`."""
-    x, g, weight, stats, dx, sums = arrays
+    g, weight, stats, dx, sums = arrays
     slabs, rows, segments, run, period = geometry
     stat, own = (stats[row], stats[rows + row], stats[2 * rows + row]), row % period * segments
     first = second = f64(0)
@@ -200,70 +197,21 @@ def _backward_held(row: int, team: Any, geometry: Any, style: Any, arrays: Any) 
             _write_held_gradient(team, dx[at : at + run], args)
 
 
-def _forward_kernels(body: Any) -> tuple[Any, Any]:
-    @kernel
-    def normalize_rows(
-        lo: int, hi: int, ahead: int, geometry: Any, style: Any, *arrays: Any
-    ) -> None:
-        for row in range(lo, hi):
-            body(row, (0, ahead), geometry, style, arrays)
-        drain()
-
-    @team_kernel
-    def normalize_teams(
-        rows: int, lanes: int, geometry: Any, style: Any, x: Any, w: Any, b: Any, y: Any, stats: Any
-    ) -> None:
-        row, team = join_team(rows, lanes)
-        body(row, team, geometry, style, (x, w, b, y, stats))
-
-    return normalize_rows, normalize_teams
-
-
-def _backward_teams(body: Any) -> Any:
-    @cuda_kernel(min_blocks=3)
-    def gradient_teams(
-        rows: int,
-        lanes: int,
-        geometry: Any,
-        style: Any,
-        x: Any,
-        g: Any,
-        weight: Any,
-        stats: Any,
-        dx: Any,
-        sums: Any,
-    ) -> None:
-        row, team = join_team(rows, lanes)
-        body(row, team, geometry, style, (x, g, weight, stats, dx, sums))
-
-    return gradient_teams
-
-
-@kernel
-def held_gradient_rows(
-    lo: int, hi: int, ahead: int, geometry: Any, style: Any, *arrays: Any
+@Rows
+def backward_in_chunks(
+    part: int, team: Any, x: Any, geometry: Any, style: Any, arrays: Any, chunk: int
 ) -> None:
-    for row in range(lo, hi):
-        _backward_held(row, (0, ahead), geometry, style, arrays)
-    drain()
-
-
-@kernel
-def dense_gradient_rows(
-    lo: int, hi: int, chunk: int, ahead: int, geometry: Any, style: Any, *arrays: Any
-) -> None:
-    """Also adds up, in `sums`, the gradients of the bias and the weight for each chunk of rows."""
-    dx, sums = arrays[4:]
+    """For the CPU: a `chunk` of dense rows, with its shares of the parameters' gradients."""
+    dx, sums = arrays[3:]
     _, rows, _, n, period = geometry
-    team, chunks = (0, ahead), (rows + chunk - 1) // chunk
-    for row in range(lo * chunk, min(hi * chunk, rows)):
-        args, own = _dense_row(row, geometry, arrays), row // chunk * period + row % period
+    chunks = (rows + chunk - 1) // chunk
+    for row in range(part * chunk, min(part * chunk + chunk, rows)):
+        args, own = _dense_row(row, x, geometry, arrays), part * period + row % period
         shares = sums[own * n :], sums[(chunks * period + own) * n :]
         means = _means(dx, _sharing_sums(team, n, (*args, shares)), style)
         _write_dense_gradient(team, dx[row * n : row * n + n], args + means)
-    drain()
 
 
-# By whether the parameters are dense: the CPU's kernel and CUDA's, and CUDA's for the gradient.
-FORWARD = {True: _forward_kernels(_forward_dense), False: _forward_kernels(_forward_held)}
-BACKWARD_TEAMS = {True: _backward_teams(_backward_dense), False: _backward_teams(_backward_held)}
+# By whether the parameters are dense.
+FORWARD = Rows(_forward_held), Rows(_forward_dense)
+BACKWARD = Rows(_backward_held, (BLOCK, 3)), Rows(_backward_dense, (BLOCK, 3))

@@ -1,7 +1,7 @@
 """The forward and backward passes of every norm, on plain arrays.
 
 Groups that lie in long stretches of memory, and are many or small, go to the fused kernels of
-`norm_rows`. The rest, such as channels-last images, take a reduction and then a map.
+`fused_rows`. The rest, such as channels-last images, take a reduction and then a map.
 """
 
 from __future__ import annotations
@@ -13,30 +13,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import rule
-from jitops._core.jit.cuda import WARP
-from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import SHORT, reduction
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.fold import fold_over, fold_stacked
 from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.index import Each
-from jitops._core.loops.rows import lanes_for, launch_teams, power_of_two, rows_suffice
-from jitops._core.rules.streaming import lookahead
+from jitops._core.loops.rows import rows_suffice
+from jitops._core.rules.moments import mean_and_scatter, usable
 from jitops.stats.affine_cpu import linear_map, suits_linear_map
 from jitops.stats.deviations import (
     ONE_PASS,
     SHIFTED_SUMS,
     deviation_fold,
-    mean_and_scatter,
     plain_moments,
     short_tail,
     spread,
-    usable,
 )
 from jitops.stats.norms import fused_rows
 
@@ -56,6 +53,12 @@ class Style(NamedTuple):
     centred: bool  # if not, the mean is taken to be 0
 
 
+class Norm(NamedTuple):
+    axes: Shape  # of a group
+    style: Style
+    aligned: Shape  # the shape in which the parameters broadcast
+
+
 class _Rows(NamedTuple):
     """A call of the fused kernels."""
 
@@ -65,12 +68,13 @@ class _Rows(NamedTuple):
     geometry: Shape  # slabs, rows, segments, run, period
     style: tuple[float, ...]  # eps, divisor, centred, passes
     stats: Shape
-    ahead: int  # see `teams`
+    sizes: Shape  # the first arguments of `Rows.run`
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_rows(shape: Shape, axes: Shape, parameters: Shape, style: Style, size: int) -> _Rows | None:
+def _as_rows(shape: Shape, norm: Norm, size: int) -> _Rows | None:
     """How the fused kernels take an array with elements of `size` bytes, if they suit it."""
+    axes, style, parameters = norm
     roles = [(a in axes, parameters[a] != 1, n) for a, n in enumerate(shape) if n != 1]
     merged = [
         (role, math.prod(n for *_, n in same))
@@ -94,31 +98,13 @@ def _as_rows(shape: Shape, axes: Shape, parameters: Shape, style: Style, size: i
         (slabs, outer * period, segments, run, period),
         (style.eps, style.divisor, float(style.centred), 1.0 + again),
         (3, *reduction(shape, axes).kept),
-        lookahead(math.prod(shape) * size, segments * run),
+        (outer * period, segments * run, run),
     )
 
 
-def _fused(x: Array, weight: Array, axes: Shape, style: Style) -> _Rows | None:
-    call = _as_rows(x.shape, axes, weight.shape, style, x.itemsize)
+def _fused(x: Array, norm: Norm) -> _Rows | None:
+    call = _as_rows(x.shape, norm, x.itemsize)
     return call if call and rows_suffice(x, call.rows) else None
-
-
-def _launch(loop: Any, call: _Rows, *arrays: Array) -> None:
-    slabs, _, segments, run, _ = call.geometry
-    widest = max(lanes_for(run), min(WARP, power_of_two(run)))  # a team does one run at a time
-    lanes = min(lanes_for(slabs * segments * run), widest)
-    launch_teams(loop, call.rows, lanes, call.geometry, call.style, *arrays)
-
-
-@Variants
-def _forward_rows(x: Array, call: _Rows, *arrays: Array) -> None:
-    loop = fused_rows.FORWARD[call.is_dense][0]
-    run_ranges(loop, call.rows, 2 * x.size, call.ahead, call.geometry, call.style, x, *arrays)
-
-
-@_forward_rows.defcuda
-def _forward_teams(x: Array, call: _Rows, *arrays: Array) -> None:
-    _launch(fused_rows.FORWARD[call.is_dense][1], call, x, *arrays)
 
 
 @Each
@@ -157,27 +143,34 @@ def _for_map(x: Array, axes: Shape, *statistics: Array) -> Any:
     return [spread(each, x.shape, tail) for each in statistics] if tail else statistics
 
 
-def forward(x: Array, weight: Array, bias: Array, axes: Shape, style: Style) -> tuple[Array, Array]:
+def normalize(x: Array, weight: Array, bias: Array, *, norm: Norm) -> tuple[Array, Array]:
     """The result, and the three statistics of each group that `backward` needs.
 
-    The parameters share a shape, with as many dimensions as `x`.
+    Each parameter is None, or has the dtype of `x` and as many elements as ``norm.aligned``.
     """
-    xp, x = array_module(x), dense(x)
+    xp, x, (axes, style, aligned) = array_module(x), dense(x), norm
+    weight = filled(x, aligned, 1, x.dtype) if weight is None else dense(weight)
+    bias = xp.zeros(aligned, x.dtype) if bias is None else dense(bias)
     if not x.size:
         return xp.empty(x.shape, x.dtype), xp.zeros((3, *reduction(x.shape, axes).kept), x.dtype)
-    if call := _fused(x, weight, axes, style):
+    if call := _fused(x, norm):
         y, stats = xp.empty(x.shape, x.dtype), xp.empty(call.stats, x.dtype)
         if call.repeats > 1:
             weight, bias = weight.repeat(call.repeats), bias.repeat(call.repeats)
-        arrays = dense(weight).ravel(), dense(bias).ravel(), y.ravel(), stats.ravel()
-        _forward_rows(x.ravel(), call, *arrays)
+        arrays = weight.ravel(), bias.ravel(), y.ravel(), stats.ravel()
+        loop = fused_rows.FORWARD[call.is_dense]
+        loop.run(*call.sizes, 2, x.ravel(), call.geometry, call.style, arrays)
         return y, stats
-    stats = _statistics(x, axes, style)
+    stats, weight, bias = (
+        _statistics(x, axes, style),
+        weight.reshape(aligned),
+        bias.reshape(aligned),
+    )
     high, low, scale = _for_map(x, axes, *stats)
     if suits_linear_map(x, scale, weight):
         with np.errstate(invalid="ignore", over="ignore"):
             return linear_map(x, None, high, scale * weight, bias - low * scale * weight), stats
-    operands = x, high, low, scale, dense(weight), dense(bias)
+    operands = x, high, low, scale, weight, bias
     return map_rule(fused_rows.normalized, x.shape, x.dtype, *operands), stats
 
 
@@ -198,17 +191,17 @@ def _add_shares(sums: Array, weight: Array, repeats: int) -> tuple[Array, Array]
 @Variants
 def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
     """Fill the last of `arrays`, (g, repeated weight, stats, dx); return the other gradients."""
-    _, rows, segments, _, period = call.geometry
-    args = (call.ahead, call.geometry, call.style, *(a.ravel() for a in (x, *arrays)))
+    _, rows, segments, run, period = call.geometry
+    flat, args = [a.ravel() for a in arrays], (3, x.ravel(), call.geometry, call.style)
     if call.is_dense:
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
         chunk = period * min(CHUNK, max(SHORT, rows // (period * 32)))
         chunks = -(-rows // chunk)
         sums = np.zeros(2 * chunks * arrays[1].size, x.dtype)
-        run_ranges(fused_rows.dense_gradient_rows, chunks, 3 * x.size, chunk, *args, sums)
+        fused_rows.backward_in_chunks.run(chunks, run, run, *args, (*flat, sums), chunk)
     else:
         sums = np.empty(2 * rows * segments, x.dtype)
-        run_ranges(fused_rows.held_gradient_rows, rows, 3 * x.size, *args, sums)
+        fused_rows.BACKWARD[False].run(*call.sizes, *args, (*flat, sums))
     return _add_shares(sums, weight, call.repeats) if wanted else (None, None)
 
 
@@ -216,9 +209,8 @@ def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bo
 def _backward_teams(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bool) -> Any:
     g, _, stats, _ = arrays
     sums = array_module(x).empty(0 if call.is_dense else 2 * call.rows * call.geometry[2], x.dtype)
-    _launch(
-        fused_rows.BACKWARD_TEAMS[call.is_dense], call, *(a.ravel() for a in (x, *arrays)), sums
-    )
+    args = x.ravel(), call.geometry, call.style, (*(a.ravel() for a in arrays), sums)
+    fused_rows.BACKWARD[call.is_dense].run(*call.sizes, 3, *args)
     if not wanted:
         return None, None
     if call.is_dense:
@@ -228,17 +220,18 @@ def _backward_teams(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: b
 
 
 def backward(
-    x: Array, g: Array, weight: Array, stats: Array, axes: Shape, style: Style, wanted: bool
+    x: Array, g: Array, weight: Array, stats: Array, norm: Norm, wanted: bool
 ) -> tuple[Array, Array, Array]:
     """The gradient of `x`, and if they are `wanted`, those of the bias and the weight."""
     xp, x, g, weight = array_module(x), dense(x), dense(g), dense(weight)
     if not x.size:
         return xp.empty(x.shape, x.dtype), np.zeros_like(weight), np.zeros_like(weight)
-    if call := _fused(x, weight, axes, style):
+    if call := _fused(x, norm):
         dx = xp.empty(x.shape, x.dtype)
         repeated = weight.repeat(call.repeats) if call.repeats > 1 else weight
         return dx, *_backward_rows(x, call, (g, repeated, stats, dx), weight, wanted)
 
+    axes, style, _ = norm
     stats = _for_map(x, axes, *stats)
     tail = short_tail(x.shape, axes)
     shared = tuple(axis for axis in axes if weight.shape[axis] == 1 and axis not in tail)

@@ -177,7 +177,7 @@ def test_cupy_arrays_beside_tensors_keep_their_own_order(cuda, torch, delay):
 def test_cupys_per_thread_default_stream():
     program = """
         import cupy, torch, jitops as jo
-        from jitops._core.driver import current_stream
+        from jitops._core.jit.driver import current_stream
 
         with cupy.cuda.Stream.null:
             print(current_stream() == cupy.cuda.runtime.streamPerThread)

@@ -15,7 +15,7 @@ PROGRAM = """
     import sys
     import numpy as np
     from numba.core import event
-    from jitops._core.compile import kernel, rule
+    from jitops._core.jit.compile import kernel, rule
     import helper
 
     def adder(amount):
@@ -42,7 +42,7 @@ def folder(tmp_path):
 
 def write_helper(folder, constant):
     source = f"""
-        from jitops._core.compile import rule
+        from jitops._core.jit.compile import rule
         CONSTANT = {constant}
         @rule
         def scaled(x):

@@ -95,7 +95,7 @@ def test_a_misaligned_view_is_refused(cuda):
 ADD = """
     import sys
     import numpy as np
-    from jitops._core.compile import rule
+    from jitops._core.jit.compile import rule
     from jitops._core.loops import map_rule
     from tests.support import Device
 
@@ -158,7 +158,7 @@ def test_numbas_own_compiler_is_never_used_in_silence(first):
         import sys
         sys.meta_path.remove(sys.modules.pop("_numba_cuda_redirector").finder)
         {first}
-        from jitops._core.cubins import compiler
+        from jitops._core.jit.cubins import compiler
         try:
             print(compiler().implementation)
         except ImportError as error:

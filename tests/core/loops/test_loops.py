@@ -5,18 +5,19 @@ import pytest
 
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import BLOCK, WARP, cuda_kernel
-from jitops._core.jit.cuda import cuda as threads
 from jitops._core.loops.elementwise import map_rule, sum_rule
 from jitops._core.rules import scalar
-from jitops._core.rules.warp import block_sum, thread_index, warp_prefix_sum, warp_sum
+from jitops._core.rules.warp import team_reducer, thread_index, warp_prefix_sum
 from tests.support import gpu
+
+warp_sum, block_sum = team_reducer(scalar.plus, within_warp=True), team_reducer(scalar.plus)
 
 
 @cuda_kernel
 def sums(x, by_warp, by_block, running):
     i = thread_index()
-    by_warp[i] = warp_sum(x[i])
-    by_block[i] = block_sum(x[i], threads.shared.array(WARP, np.int64))
+    by_warp[i] = warp_sum(x[i], WARP)
+    by_block[i] = block_sum(x[i], BLOCK)
     running[i] = warp_prefix_sum(x[i])
 
 

@@ -129,3 +129,9 @@ def holds_nan(boxes: Any, row: int, width: int) -> Any:
 def precedes(score: Any, index: Any, other_score: Any, other_index: Any) -> Any:
     """The order of candidates: the better score first, and then the lower index."""
     return (score > other_score) | ((score == other_score) & (index < other_index))
+
+
+@rule
+def better(a: Any, b: Any) -> Any:
+    """Of two pairs (score, index), the one that `precedes` the other."""
+    return b if precedes(b[0], b[1], a[0], a[1]) else a

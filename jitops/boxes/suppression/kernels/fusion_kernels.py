@@ -15,10 +15,10 @@ from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import WARP, cuda, cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, rounded_product
+from jitops._core.rules.warp import power_of_two, team_reducer
 from jitops.boxes.formulas.steps import i64, u64
 from jitops.boxes.formulas.upright import corners, iou
-from jitops.boxes.suppression.kernels.best_cuda import block_best
-from jitops.boxes.suppression.kernels.criterion import cores_meet
+from jitops.boxes.suppression.kernels.criterion import better, cores_meet
 from jitops.boxes.suppression.kernels.simd_cpu import LANES, at_most
 
 # A cluster's columns after its box: its members' total weight and number, and the first one's row.
@@ -26,6 +26,7 @@ WEIGHT, MEMBERS, LEADER, COLUMNS = range(4, 8)
 THREADS = 128
 VISITS = 1 << 20  # the most clusters that a thread visits in a launch, which a watchdog may end
 _MOST_BLOCKS = 4096
+_block_best = team_reducer(better, pairs=True)
 
 
 @rule
@@ -81,7 +82,6 @@ def _cluster_cuda(
 
     It adds the `span` of its class's rows. `ends` has the end of each class's clusters so far.
     """
-    values, indices = cuda.shared.array(WARP, np.float64), cuda.shared.array(WARP, np.int64)
     for label in range(i64(cuda.blockIdx.x), len(starts) - 1, i64(cuda.gridDim.x)):
         end = ends[label] if span[0] else starts[label]
         for row in range(starts[label] + span[0], min(starts[label] + span[1], starts[label + 1])):
@@ -92,7 +92,7 @@ def _cluster_cuda(
                     value = iou(_box(clusters, k), box, 0.0)
                     if value > best:
                         best, chosen = value, k
-            best, chosen = block_best(best, chosen, values, indices)
+            best, chosen = _block_best((best, chosen), i64(cuda.blockDim.x))
             if cuda.threadIdx.x == 0:
                 _join(clusters, chosen, box, weights[row], row)
             end = max(end, chosen + 1)
@@ -113,7 +113,7 @@ def _cluster_on_cuda(
     boxes: Array, weights: Array, starts: Array, threshold: float, clusters: Array
 ) -> None:
     blocks = min(len(starts) - 1, _MOST_BLOCKS)
-    threads = min(THREADS, -(-len(boxes) // WARP) * WARP)
+    threads = min(THREADS, max(WARP, power_of_two(len(boxes))))
     args = (
         boxes,
         weights,

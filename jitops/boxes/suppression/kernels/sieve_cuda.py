@@ -20,7 +20,7 @@ from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.rules.scalar import like, lowest_bit
-from jitops._core.rules.warp import thread_count, thread_index, warp_reducer
+from jitops._core.rules.warp import team_reducer, thread_count, thread_index
 from jitops.boxes.formulas.formula import reader
 from jitops.boxes.formulas.steps import i64, lesser, u64
 from jitops.boxes.suppression.kernels import nms_cuda
@@ -42,7 +42,7 @@ _GONE, _OPEN, _TAKEN = range(3)  # what is known of a box
 _GOLDEN = u64(0x9E3779B97F4A7C15)
 
 u32: Any = np.uint32
-_read, _warp_min = reader(4), warp_reducer(lesser)
+_read, _warp_min = reader(4), team_reducer(lesser, within_warp=True)
 
 
 @rule
@@ -121,7 +121,7 @@ def _arranging(rotated: bool, node: int) -> tuple[CudaKernel, CudaKernel]:
             for k in range(4):
                 cores[4 * at + k] = core[k]
         for k in range(6):
-            least = _warp_min(lesser(bounds[k], far))  # a NaN meets nothing
+            least = _warp_min(lesser(bounds[k], far), WARP)  # a NaN meets nothing
             if cuda.laneid == 0:
                 tiles[at // WARP, k] = least
         cuda.syncthreads()

@@ -9,7 +9,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
@@ -71,7 +70,8 @@ def on_stack(typing: Any, like: Any, size: Any) -> Any:
         return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, context.get_data_type(like.dtype), size.literal_value)
+        with builder.goto_entry_block():
+            room = builder.alloca(context.get_data_type(like.dtype), size.literal_value)
         room.align = 64
         return room
 

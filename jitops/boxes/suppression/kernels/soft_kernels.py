@@ -13,13 +13,13 @@ from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.rules.scalar import exp, like, lowest_bit
-from jitops._core.rules.warp import warp_reducer
+from jitops._core.rules.warp import power_of_two, team_reducer
 from jitops.boxes.arguments import candidates, nan_error
 from jitops.boxes.formulas.steps import greater, i64, lesser, u64
 from jitops.boxes.suppression.kernels import ranking_cpu
-from jitops.boxes.suppression.kernels.best_cuda import block_best, warp_best
 from jitops.boxes.suppression.kernels.criterion import (
     Criterion,
+    better,
     core_rule,
     cores_meet,
     in_precision,
@@ -38,7 +38,9 @@ from jitops.boxes.suppression.kernels.tree_cpu import (
 
 THREADS = 512
 VISITS = 1 << 16  # the most tiles that a warp visits in a launch, which a watchdog may cut short
-_warp_min, _warp_max = warp_reducer(lesser), warp_reducer(greater)
+_warp_min, _warp_max = (team_reducer(each, within_warp=True) for each in (lesser, greater))
+_warp_best = team_reducer(better, pairs=True, within_warp=True)
+_block_best = team_reducer(better, pairs=True)
 
 
 @rule
@@ -129,7 +131,7 @@ def soften(
 
 
 @functools.cache
-def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
+def _soften_cuda(metric: str, threads: int) -> CudaKernel:
     core, overlap = core_rule(False), overlap_rule(metric)
     warps = threads // WARP
 
@@ -153,7 +155,6 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
 
         A tile has a span along x and a leader with its score, all private to one thread.
         """
-        values, indices = cuda.shared.array(WARP, score_type), cuda.shared.array(WARP, np.int64)
         bound, offset, inset = in_precision(boxes, test)
         if steps[0] and kept_scores[steps[0] - 1] == 0:  # an earlier launch took the last box
             return
@@ -177,7 +178,7 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
                     score = scores[at] if at < len(rows) and row != taken else zero
                     mine = core(boxes, row, offset, inset)
                     if step == 0:
-                        left, right = _warp_min(mine[0]), _warp_max(mine[2])
+                        left, right = _warp_min(mine[0], WARP), _warp_max(mine[2], WARP)
                         if lane == owner:
                             spans[own, 0], spans[own, 1] = left, right
                     elif score > 0 and cores_meet(mine, reach) and groups[row] == groups[taken]:
@@ -187,12 +188,12 @@ def _soften_cuda(metric: str, threads: int, score_type: Any) -> CudaKernel:
                             score = score if score > floor else zero
                     if at < len(rows):
                         scores[at] = score
-                    score, row = warp_best(score, row)
+                    score, row = _warp_best((score, row), WARP)
                     if lane == owner:
                         leads[own], leaders[own] = score, row
                 if own < len(leads) and precedes(leads[own], leaders[own], best, best_row):
                     best, best_row = leads[own], leaders[own]
-            best, taken = block_best(best, best_row, values, indices)
+            best, taken = _block_best((best, best_row), i64(cuda.blockDim.x))
             if best == 0:
                 return
             if cuda.threadIdx.x == 0:
@@ -224,8 +225,8 @@ def _soften_on_cuda(
         xp.empty(tiles, scores.dtype),
     )
     args = boxes.ravel(), groups, test[1:], sigma, floor, rows, scores[rows], *by_tile
-    threads = min(THREADS, WARP * tiles)
-    take = _soften_cuda(test.metric, THREADS, scores.dtype.type)
+    threads = min(THREADS, WARP * power_of_two(tiles))
+    take = _soften_cuda(test.metric, THREADS)
     steps = max(1, VISITS // -(-tiles * WARP // threads))
     for start in range(0, size, steps):
         take.launch(1, threads, *args, kept, kept_scores, (start, min(start + steps, size)))
