@@ -4,6 +4,8 @@
   demo      run the main job on real data and save a picture
   test      run the test suite
   quick     run it without the slow tests and without compiling to PTX
+  native    run the CUDA tests of every op with its generated code compiled for the host
+  lowest    run a quick subset on the lowest versions that pyproject.toml allows
   lint      run ruff on all code and mypy on the package
   docs      build the manual into build/docs, running its examples and doctests
   race      race each op beside its peers: race [PATTERN] [--device cuda]
@@ -33,6 +35,9 @@ GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
 # Too slow for the manual to run as it builds, or they start processes.
 UNPLOTTED_EXAMPLES = ("main_job", "train_digits", "train_words", "zarr_volume")
 TEST_TORCH = "torch==2.13.0"
+LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name != "jax"]
+WORKERS = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
+EVERY_OP = ["tests/test_cases.py", "tests/core/loops"]
 NOBODY = 65534
 
 
@@ -81,13 +86,27 @@ def demo(*args):
 
 
 def test(*args):
-    workers = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
-    run(development(), "-m", "pytest", "-q", *workers, *args)
+    run(development(), "-m", "pytest", "-q", *WORKERS, *args)
 
 
 def quick(*args):
     os.environ["JITOPS_TEST_CUDA"] = "python"
     test("-m", "not slow and not huge", *args)
+
+
+def native(*args):
+    os.environ["JITOPS_TEST_CUDA"] = "native"
+    test(*(args or [*EVERY_OP, "-k", "cuda and (float32 or test_loops)"]))
+
+
+def lowest(*args):
+    project = tomllib.loads(PROJECT)["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["dask"]]
+    pinned = [each.replace(">=", "==") for each in declared]
+    python = environment(ROOT / ".venv-lowest", [*editable("dask"), *pinned, *LIGHT_TEST_TOOLS])
+    files = [*EVERY_OP, "tests/core/jit/test_numba_internals.py", "tests/dask/test_graphs.py"]
+    chosen = "float32 or internals or test_graphs"
+    run(python, "-m", "pytest", "-q", *WORKERS, *(args or [*files, "-m", "not cuda", "-k", chosen]))
 
 
 def lint():
@@ -166,10 +185,7 @@ def package():
 
 
 if __name__ == "__main__":
-    tasks = {
-        task.__name__: task
-        for task in (demo, test, quick, lint, docs, race, gpu, budgets, asv, smoke, package)
-    }
+    tasks = {name: globals()[name] for name in re.findall(r"^  (\w+)  ", __doc__, re.MULTILINE)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
     tasks[sys.argv[1]](*sys.argv[2:])

@@ -6,7 +6,6 @@ from tests.cases import Case
 
 
 def exits(logits, inputs, threshold):
-    assert (logits != np.inf).all()  # SciPy's softmax is NaN there
     mask = stats.entropy(special.softmax(logits, 1), axis=1) / np.log(logits.shape[1]) < threshold
     return logits[mask], inputs[~mask], mask
 
@@ -48,6 +47,7 @@ CASES = [
         lambda rng: (rng.normal(0, 2, (8, 4)), rng.normal(size=(8, 2, 3))),
         exits,
         {"threshold": 0.6},
+        covers=lambda logits, inputs: (logits != np.inf).all(),  # SciPy's softmax is NaN there
         grad=(0, 1),
         empty=lambda rng: (np.zeros((0, 3)), np.zeros((0, 2))),
         waits=True,

@@ -22,7 +22,8 @@ def no_labels(rng):
 
 
 def sizes(x):
-    return np.bincount(x.ravel())[x] * (x > 0)
+    _, inverse, counts = np.unique(x, return_inverse=True, return_counts=True)
+    return counts[inverse].reshape(x.shape) * (x != 0)
 
 
 def relabel(x):

@@ -69,11 +69,11 @@ def region_stats(labels, image=None, properties=None, index=None, spacing=None):
     ids = np.setdiff1d(labels, labels.dtype.type(0)) if index is None else np.asarray(index)
     scale = np.broadcast_to(1.0 if spacing is None else spacing, labels.ndim)
     rows = []
-    if not labels.size:  # one element of background, so that the columns have names
+    if empty := not labels.size:  # one element of background, so that the columns have names
         labels = np.zeros((1,) * labels.ndim, labels.dtype)
         image = None if image is None else np.ones(labels.shape + image.shape[labels.ndim :])
     for each in [*ids, None]:
-        present = each is not None and each in labels
+        present = each is not None and each in labels and not empty
         mask = labels == each if present else np.ones(labels.shape, bool)
         where = np.argwhere(mask)
         row = {"area": len(where) if spacing is None else len(where) * scale.prod()}
