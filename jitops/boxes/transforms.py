@@ -11,7 +11,7 @@ from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
 from jitops._core.checks import as_positive, as_real, one_of
 from jitops._core.jit.compile import rule
-from jitops._core.rules.scalar import clamp, exp, like, log, select
+from jitops._core.rules.scalar import clamp, exp, itself, like, log, select
 from jitops.boxes.arguments import as_boxes, as_offset
 from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
@@ -19,11 +19,6 @@ from jitops.boxes.formulas.upright import corners, sides
 
 _MAX_EXPONENT = math.log(1000 / 16)
 _UNWEIGHTED = (1.0, 1.0, 1.0, 1.0)
-
-
-@rule
-def _same(box: Any) -> Any:
-    return box
 
 
 @rule
@@ -58,7 +53,7 @@ def _to_cxcywh(box: Any) -> Any:
 
 # For each format, the rules that lead to xyxy and back.
 _FORMATS = {
-    "xyxy": (_same, _same),
+    "xyxy": (itself, itself),
     "yxyx": (_swapped, _swapped),
     "xywh": (_from_xywh, _to_xywh),
     "cxcywh": (_from_cxcywh, _to_cxcywh),
@@ -69,7 +64,7 @@ _FORMATS = {
 def _conversion(in_format: str, out_format: str) -> Formula:
     read, write = _FORMATS[in_format][0], _FORMATS[out_format][1]
     if in_format == out_format:
-        read = write = _same
+        read = write = itself
 
     @rule
     def convert(box: Any, _: Any, __: Any) -> Any:
@@ -205,11 +200,7 @@ def encode(anchors: Array, targets: Array, weights: Any, offset: int, smallest: 
 
 @op("anchors", "targets")
 def encode_boxes(
-    anchors: Array,
-    targets: Array,
-    *,
-    offset: int = 0,
-    weights: Sequence[float] = _UNWEIGHTED,
+    anchors: Array, targets: Array, *, offset: int = 0, weights: Sequence[float] = _UNWEIGHTED
 ) -> Array:
     """Express boxes as Faster R-CNN's offsets from their anchors.
 

@@ -15,12 +15,12 @@ from numpy.typing import DTypeLike
 
 from jitops import regions
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.checks import as_axes
 from jitops.dask.arguments import Block, Shape, as_inputs, blocks, chunked, meta_like, on_host
 from jitops.dask.graph import Call, Graph
 from jitops.dask.numbering import Numbers, join, paint, rank_slab
 from jitops.dask.seams import Job, crossings, stitch, survey
 from jitops.regions.bits.source import as_background
+from jitops.regions.labeling.components import spatial_axes
 from jitops.regions.labeling.links import Step, rank_of, steps_of, steps_within
 from jitops.regions.labeling.numbering import dtype_for
 
@@ -151,9 +151,7 @@ def label(
     image = chunked(*as_inputs(image=image))
     # An empty image meets every check of the options, and no kernel.
     options: dict[str, Any] = {"by_value": by_value, "background": background, "dtype": dtype}
-    spatial = list(as_axes(axes, image.ndim, "axes"))
-    if axes is not None and len(spatial) > 1:
-        spatial = [operator.index(axis) % image.ndim for axis in np.ravel(axes)]
+    spatial = range(image.ndim) if axes is None else spatial_axes(axes, image.ndim)
     ndim = len(spatial)
     empty = np.zeros((0,) * (ndim + 1), image.dtype)
     options |= {"connectivity": connectivity, "wrap": wrap, "axes": range(1, ndim + 1)}

@@ -128,150 +128,6 @@ def segment_sum(
     return _reduce(scatter.segment_sum, parts.SUM, *given)
 
 
-def segment_prod(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float = 1,
-) -> da.Array:
-    """Multiply the items that share an id, as `jitops.segment_prod` does.
-
-    The arguments are those of `segment_sum`.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_prod(da.from_array([2, 3, 4], 2), [2, 0, 2], 3).compute()
-    array([3, 1, 8])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_prod, parts.PROD, *given)
-
-
-def segment_min(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float | None = None,
-) -> da.Array:
-    """Find each segment's smallest item, as `jitops.segment_min` does.
-
-    The arguments are those of `segment_sum`.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_min(da.from_array([-4.0, 7.0, -2.0], 2), [2, 0, 2], 3).compute()
-    array([ 7., inf, -4.])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_min, parts.MIN, *given)
-
-
-def segment_max(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float | None = None,
-) -> da.Array:
-    """Find each segment's largest item, as `jitops.segment_max` does.
-
-    The arguments are those of `segment_sum`.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_max(da.from_array([-4.0, 7.0, -2.0], 2), [2, 0, 2], 3).compute()
-    array([  7., -inf,  -2.])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_max, parts.MAX, *given)
-
-
-def segment_argmin(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: int = -1,
-) -> da.Array:
-    """Find the position of each segment's smallest item, as `jitops.segment_argmin` does.
-
-    The arguments are those of `segment_sum`. Positions count along all the flattened ids.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_argmin(da.from_array([8, 5, 3], 2), [2, 0, 2], 3).compute()
-    array([ 1, -1,  2])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_argmin, parts.ARGMIN, *given)
-
-
-def segment_argmax(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: int = -1,
-) -> da.Array:
-    """Find the position of each segment's largest item, as `jitops.segment_argmax` does.
-
-    The arguments are those of `segment_sum`. Positions count along all the flattened ids.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_argmax(da.from_array([8, 5, 8], 2), [2, 0, 2], 3).compute()
-    array([ 1, -1,  0])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_argmax, parts.ARGMAX, *given)
-
-
-def segment_mean(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float = math.nan,
-) -> da.Array:
-    """Average the items that share an id, as `jitops.segment_mean` does.
-
-    The arguments are those of `segment_sum`.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_mean(da.from_array([1, 2, 4], 2), [2, 0, 2], 3).compute()
-    array([2. , nan, 2.5])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_mean, parts.MEAN, *given)
-
-
 def segment_var(
     data: Array,
     segment_ids: Array,
@@ -300,50 +156,46 @@ def segment_var(
     return _reduce(scatter.segment_var, reduction, *given, correction=correction)
 
 
-def segment_logsumexp(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float = -math.inf,
-) -> da.Array:
-    """Find ``log(sum(exp(items)))`` for each segment, as `jitops.segment_logsumexp` does.
+def _lazy(function: Any, reduction: Reduction, default: Any, doc: str) -> Callable[..., da.Array]:
+    """The op for a `function` with the arguments of `segment_sum`, whose fill has a `default`."""
 
-    The arguments are those of `segment_sum`.
+    def lazy(
+        data: Array,
+        segment_ids: Array,
+        num_segments: int,
+        *,
+        axis: int = 0,
+        mode: str = "raise",
+        deterministic: bool = False,
+        fill_value: Any = default,
+    ) -> da.Array:
+        given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
+        return _reduce(function, reduction, *given)
 
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_logsumexp(da.from_array([0.0, 3.0, -np.inf], 2), [2, 0, 2], 3).compute()
-    array([  3., -inf,   0.])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_logsumexp, parts.LOGSUMEXP, *given)
+    lazy.__name__ = lazy.__qualname__ = name = function.__name__
+    lazy.__doc__ = f"{doc}\n\nIt is `jitops.{name}` on chunks, with the arguments of `segment_sum`."
+    return lazy
 
 
-def segment_softmax(
-    data: Array,
-    segment_ids: Array,
-    num_segments: int,
-    *,
-    axis: int = 0,
-    mode: str = "raise",
-    deterministic: bool = False,
-    fill_value: float = 0,
-) -> da.Array:
-    """Turn each segment's items into probabilities, as `jitops.segment_softmax` does.
-
-    The arguments are those of `segment_sum`. The result has the chunks of `data`, which is
-    computed twice, as in `label`.
-
-    Examples
-    --------
-    >>> import dask.array as da, jitops.dask
-    >>> jitops.dask.segment_softmax(da.from_array([1.0, 7.0, 1.0], 2), [2, 0, 2], 3).compute()
-    array([0.5, 1. , 0.5])
-    """
-    given = (data, segment_ids, num_segments, axis, mode, deterministic, fill_value)
-    return _reduce(scatter.segment_softmax, parts.LOGSUMEXP, *given)
+segment_prod = _lazy(scatter.segment_prod, parts.PROD, 1, "Multiply the items that share an id.")
+segment_min = _lazy(scatter.segment_min, parts.MIN, None, "Find each segment's smallest item.")
+segment_max = _lazy(scatter.segment_max, parts.MAX, None, "Find each segment's largest item.")
+segment_argmin = _lazy(
+    scatter.segment_argmin, parts.ARGMIN, -1, "Find each smallest item's place among all the ids."
+)
+segment_argmax = _lazy(
+    scatter.segment_argmax, parts.ARGMAX, -1, "Find each largest item's place among all the ids."
+)
+segment_mean = _lazy(scatter.segment_mean, parts.MEAN, math.nan, "Average each segment.")
+segment_logsumexp = _lazy(
+    scatter.segment_logsumexp,
+    parts.LOGSUMEXP,
+    -math.inf,
+    "Find each segment's ``log(sum(exp(items)))``.",
+)
+segment_softmax = _lazy(
+    scatter.segment_softmax,
+    parts.LOGSUMEXP,
+    0,
+    "Turn each segment's items into probabilities. `data` is computed twice, as in `label`.",
+)

@@ -13,6 +13,7 @@ import numpy as np
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.jit.threads import run_ranges
@@ -151,40 +152,30 @@ def _fold_pixels(images: Array, patches: Array, counts: Any, rows: Any, columns:
         images[u64(index)] = total
 
 
-def _on_cpu(images: Array, patches: Array, window: Window, back: bool) -> None:
+@Variants
+def _move(images: Array, patches: Array, window: Window, back: bool) -> None:
     arrays, planes = (images.ravel(), patches.ravel()), math.prod(images.shape[:2])
     run_ranges(_move_planes, planes, patches.size, *arrays, *_numbers(images, window), back)
+
+
+@_move.defcuda
+def _move_cuda(images: Array, patches: Array, window: Window, back: bool) -> None:
+    threads = images.size if back else patches.size // (window[0].taps * window[1].taps)
+    loop = _fold_pixels if back else _unfold_positions
+    loop.cover(threads, images.ravel(), patches.ravel(), *_numbers(images, window))
 
 
 @primitive
 def unfold(x: Array, *, window: Window) -> Array:
     """From ``(n, channels, height, width)`` to ``(channels, *taps, n, *positions)``."""
-    patches = _patches_like(x, window)
-    _on_cpu(dense(x), patches, window, False)
-    return patches
-
-
-@unfold.defcuda
-def _unfold_cuda(x: Array, *, window: Window) -> Array:
-    patches = _patches_like(x, window)
-    positions = patches.size // (window[0].taps * window[1].taps)
-    _unfold_positions.cover(positions, dense(x).ravel(), patches.ravel(), *_numbers(x, window))
+    _move(dense(x), patches := _patches_like(x, window), window, False)
     return patches
 
 
 @primitive
 def fold(patches: Array, *, window: Window) -> Array:
     """The transpose of `unfold`: each pixel is the sum of the entries that lie on it."""
-    x = _images_like(patches, window)
-    _on_cpu(x, dense(patches), window, True)
-    return x
-
-
-@fold.defcuda
-def _fold_cuda(patches: Array, *, window: Window) -> Array:
-    x = _images_like(patches, window)
-    arrays = x.ravel(), dense(patches).ravel()
-    _fold_pixels.cover(x.size, *arrays, *_numbers(x, window))
+    _move(x := _images_like(patches, window), dense(patches), window, True)
     return x
 
 

@@ -20,7 +20,7 @@ from jitops._core.checks import as_finite, as_int, as_positive, one_of, require_
 from jitops._core.devices import CPU
 from jitops._core.loops.index import Each
 from jitops.optim import dual_rules as rules
-from jitops.optim.dual_kernels import REPLAY, Rows, outputs, squared_norms, sweep
+from jitops.optim.dual_kernels import REPLAY, Matrix, outputs, squared_norms, sweep
 
 _LOSSES = {
     "squared": rules.SQUARED,
@@ -138,7 +138,7 @@ def sdca(
     return fit
 
 
-def _sparse_rows(values: Array, columns: Array, starts: Array, shape: tuple[int, ...]) -> Rows:
+def _sparse_rows(values: Array, columns: Array, starts: Array, shape: tuple[int, ...]) -> Matrix:
     """A CSR matrix that has been checked, with no column twice in a row."""
     require_integers("features.indices", columns)
     require_integers("features.indptr", starts)
@@ -168,7 +168,7 @@ def _sparse_rows(values: Array, columns: Array, starts: Array, shape: tuple[int,
         values = np.bincount(slot[:-1], weights=values).astype(values.dtype)
         columns, starts = columns[rising[:-1]], slot[starts]
     index = np.int32 if shape[1] < 2**31 else np.int64
-    return Rows(dense(values), dense(columns, index), dense(starts, np.int64), shape[1], True)
+    return Matrix(dense(values), dense(columns, index), dense(starts, np.int64), shape[1], True)
 
 
 def _vector(name: str, x: Array, length: int, low: float = -math.inf) -> Array:
@@ -185,7 +185,7 @@ def _require(name: str, good: Array, x: Array, expected: str) -> None:
         raise ValueError(f"{name} must be {expected}, got {float(x[row])} in row {row}")
 
 
-def _table(rows: Rows, labels: Array, weights: Array, dual: Array, settings: _Settings) -> Array:
+def _table(rows: Matrix, labels: Array, weights: Array, dual: Array, settings: _Settings) -> Array:
     """For each row: its label, its weight over l2, its curvature and a feasible dual."""
     n, loss = len(weights), settings.loss
     y = _vector("labels", labels, n, 0 if loss == rules.POISSON else -math.inf)
@@ -237,7 +237,7 @@ def _solve(
     n, d = size
     values = dense(features, dtype)
     if shape is None:
-        rows = Rows(values.ravel(), xp.empty(0, np.int32), xp.arange(n + 1) * d, d, False)
+        rows = Matrix(values.ravel(), xp.empty(0, np.int32), xp.arange(n + 1) * d, d, False)
     else:
         rows = _sparse_rows(values, columns, starts, shape)
     weights = xp.ones(n) if weights is None else _vector("weights", weights, n, 0)

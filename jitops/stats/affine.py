@@ -27,11 +27,7 @@ def _parameter_terms(x: Any, g: Any, centre: Any) -> Any:
     return g, g * (x - centre)
 
 
-@rule
-def _product(a: Any, b: Any) -> Any:
-    return a * b
-
-
+_PRODUCT = rule(lambda a, b: a * b)
 _PARAMETER_SUMS = Fold(_parameter_terms, 2, (0.0, 0.0))
 
 
@@ -50,7 +46,7 @@ def _rescale_gradients(
     if is_recorded(g, x, centre, scale):
         total = unbroadcast(cast(g, scale.dtype), offset)
         return cast(g * scale, x.dtype), -total * scale, unbroadcast(g * (x - centre), scale), total
-    gradient = map_rule(_product, x.shape, x.dtype, g, scale) if needed[0] else None
+    gradient = map_rule(_PRODUCT, x.shape, x.dtype, g, scale) if needed[0] else None
     if not any(needed[1:]):
         return gradient, None, None, None
     axes = tuple(axis for axis, n in enumerate(scale.shape) if n == 1)

@@ -31,8 +31,8 @@ _NANS = (math.nan, math.nan)
 
 
 @rule(fastmath=FUSE)
-def _deviation(x: Any, pivot: Any, correction: Any) -> Any:
-    d = f64(x) - usable(pivot)
+def shifted(x: Any, shift: Any) -> Any:
+    d = f64(x) - f64(shift)
     return d, d * d
 
 
@@ -75,9 +75,8 @@ def shifted_batch(xs: Any, shift: Any) -> Any:
     return linear, squares
 
 
-@rule
-def _deviation_batch(xs: Any, pivot: Any, correction: Any) -> Any:
-    return shifted_batch(xs, usable(pivot))
+_deviation = rule(lambda x, pivot, _: shifted(x, usable(pivot)))
+_deviation_batch = rule(lambda xs, pivot, _: shifted_batch(xs, usable(pivot)))
 
 
 def deviation_fold(finish: Any, empty: tuple[float, ...], pinned: int | None = None) -> Fold:
@@ -119,16 +118,9 @@ def _weighted_finish(
     return usable(pivot) + sums[0] / sums[2], var, sums[2]
 
 
-@rule(fastmath=FUSE)
-def _shifted(x: Any, shift: Any) -> Any:
-    d = f64(x) - f64(shift)
-    return d, d * d
-
-
 @rule
 def _pooled_part(mean: Any, pivot: Any, var: Any, factor: Any) -> Any:
-    d = mean - usable(pivot)
-    return d, d * d, var
+    return *shifted(mean, usable(pivot)), var
 
 
 @rule
@@ -144,7 +136,7 @@ _WEIGHTED_MEAN = Fold(
     _weighted_value, 2, (math.nan,), rule(lambda sums, count, x, w, skip: (sums[0] / sums[1],))
 )
 _WEIGHTED = Fold(_weighted_deviation, 3, (*_NANS, 0.0), _weighted_finish)
-SHIFTED_SUMS = Fold(_shifted, 2, (0.0, 0.0), of_batch=shifted_batch)
+SHIFTED_SUMS = Fold(shifted, 2, (0.0, 0.0), of_batch=shifted_batch)
 _POOLED = Fold(_pooled_part, 3, _NANS, _pooled_finish, pinned=1)
 
 

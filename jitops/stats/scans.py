@@ -106,24 +106,13 @@ def _scan_team(pair: Any, lane: int, lanes: int) -> Any:
 @functools.cache
 def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
     @cuda_kernel
-    def scan_teams(
-        tasks: int,
-        lanes: int,
-        geometry: Any,
-        split: Any,
-        totalling: bool,
-        partial: Any,
-        out: Any,
-        a: Any,
-        b: Any,
-        c: Any,
-    ) -> None:
+    def scan_teams(tasks: int, lanes: int, geometry: Any, split: Any, args: Any) -> None:
         """Scan one part of a line from the earlier parts' totals, or only find its own total."""
-        lines, span = split
+        (lines, span, totalling), (partial, out, arrays) = split, args
         task, (lane, _) = join_team(tasks, lanes)
         part, line = divide(task, lines)
         start, step, lag = _place(line, geometry)
-        state, arrays = (f64(-np.inf), f64(0)), (a, b, c)
+        state, a = (f64(-np.inf), f64(0)), arrays[0]
         for other in range(0 if totalling else part):
             slot = 2 * (other * lines + line)
             state = joined_exponentials(state, (partial[slot], partial[slot + 1]))
@@ -180,10 +169,10 @@ def _run_cuda(out: Array, arrays: Any, geometry: Shape, rules: Any) -> None:
     span = -(-steps // parts) * lanes * RUN
     parts = -(-n // span)
     partial = array_module(out).empty(2 * parts * lines if parts > 1 else 2)
-    loop, args = _team_kernel(*rules), (partial, out, *arrays)
+    loop, args = _team_kernel(*rules), (partial, out, tuple(arrays))
     if parts > 1:
-        launch_teams(loop, (parts - 1) * lines, lanes, geometry, (lines, span), True, *args)
-    launch_teams(loop, parts * lines, lanes, geometry, (lines, span), False, *args)
+        launch_teams(loop, (parts - 1) * lines, lanes, geometry, (lines, span, True), args)
+    launch_teams(loop, parts * lines, lanes, geometry, (lines, span, False), args)
 
 
 def _scan(rules: Any, arrays: Any, axes: Shape, reverse: bool, exclusive: bool) -> Array:

@@ -51,19 +51,8 @@ def _weighted_moments(
 
 
 @_weighted_moments.defvjp_joint
-def _weighted_gradients(
-    needed: Any,
-    g: Any,
-    out: Any,
-    x: Array,
-    weights: Array,
-    *,
-    axes: Shape,
-    skip_nan: bool,
-    correction: float,
-    dtype: Any,
-) -> Any:
-    mean, var, total = out
+def _weighted_gradients(needed: Any, g: Any, out: Any, x: Array, weights: Array, **how: Any) -> Any:
+    (mean, var, total), skip_nan, correction = out, how["skip_nan"], how["correction"]
     # What was left out, a whole group included, gets a gradient of 0 and spreads no NaN.
     empty, spent = total == 0, total <= correction
     by_mean = np.where(empty, 0, g[0]) / np.where(empty, 1, total)
@@ -97,15 +86,8 @@ def kept_moments(
     if weights is not None:
         require_broadcast("weights", weights.shape, x.shape)
         weights = with_ndim(weights, x.ndim)
-    return in_memory_order(
-        _weighted_moments,
-        x,
-        weights,
-        axes=axes,
-        skip_nan=skip_nan,
-        correction=correction,
-        dtype=dtype,
-    )
+    options = {"skip_nan": skip_nan, "correction": correction, "dtype": dtype}
+    return in_memory_order(_weighted_moments, x, weights, axes=axes, **options)
 
 
 @op("x", "weights", narrow=("x", None))

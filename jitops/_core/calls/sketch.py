@@ -23,8 +23,8 @@ from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import cuda_kernel, diverted
 from jitops._core.jit.driver import Dimensions, Program, read_words
 from jitops._core.loops.broadcast import Shape
-from jitops._core.loops.elementwise import itself, map_rule
-from jitops._core.rules.scalar import sqrt
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.rules.scalar import itself, sqrt
 from jitops._core.rules.warp import thread_count, thread_index
 
 _TO_DEVICE = 3  # cudaMemcpyDeviceToDevice

@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core import devices
-from jitops._core.arrays.kinds import (
-    CUPY,
-    NUMPY,
-    TORCH,
-    Array,
-    kind_of,
-)
+from jitops._core.arrays.kinds import CUPY, NUMPY, TORCH, Array, kind_of
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.sketch import Sketch
 from jitops._core.devices import CPU

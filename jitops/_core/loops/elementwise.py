@@ -14,7 +14,7 @@ import numpy as np
 
 from jitops._core.arrays.allocation import SURE_TO_FIT, require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
-from jitops._core.jit.compile import REORDER, Kernel, kernel, rule
+from jitops._core.jit.compile import REORDER, Kernel, kernel
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.generate import generate
 from jitops._core.jit.threads import run_ranges
@@ -32,7 +32,7 @@ from jitops._core.loops.broadcast import (
     with_long_rows,
 )
 from jitops._core.rules.quads import fetcher, positions, store_quad
-from jitops._core.rules.scalar import plus
+from jitops._core.rules.scalar import itself, plus
 from jitops._core.rules.warp import team_reducer, thread_count, thread_index
 
 _SUM_RUN = 1024  # terms added in their own precision before they join the float64 total
@@ -99,11 +99,6 @@ def loop(n, shape, steps, divisor, out, {{names}}):
     if cuda.threadIdx.x == 0:
         out[cuda.blockIdx.x] = total / divisor
 """
-
-
-@rule
-def itself(x: Any) -> Any:
-    return x
 
 
 _KNOWN = {

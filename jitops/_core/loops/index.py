@@ -9,14 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.jit.compile import Kernel, built_once, kernel, rule
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
+from jitops._core.jit.generate import generate
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.warp import thread_count, thread_index
+
+# Spelled out, the arguments cost less to pass than as ``*args``.
+_LOOP = """
+def each({bounds}, {names}):
+    for i in range({indices}):
+        function(uint64(i), {names})
+"""
 
 
 class Each:
@@ -25,27 +32,18 @@ class Each:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = rule(function)
 
+    def _loop(self, bounds: str, indices: str) -> Any:
+        names = ", ".join(f"x{k}" for k in range(1, self.function.__code__.co_argcount))
+        known = {"function": self.function, "first": thread_index, "stride": thread_count}
+        return generate(_LOOP.format(bounds=bounds, indices=indices, names=names), known)
+
     @built_once
     def cpu(self) -> Kernel:
-        function = self.function
-
-        @kernel
-        def each(lo: int, hi: int, *args: Any) -> None:
-            for i in range(lo, hi):
-                function(np.uint64(i), *args)
-
-        return each
+        return kernel(self._loop("lo, hi", "lo, hi"))
 
     @built_once
     def cuda(self) -> CudaKernel:
-        function = self.function
-
-        @cuda_kernel
-        def each(n: int, args: Any) -> None:
-            for i in range(thread_index(), n, thread_count()):
-                function(np.uint64(i), *args)
-
-        return each
+        return cuda_kernel(self._loop("n", "first(), n, stride()"))
 
     def run(self, n: int, cost: int, first: Array, *rest: Any) -> None:
         """Visit ``range(n)`` on the device of `first`, which is the current one.
@@ -55,4 +53,4 @@ class Each:
         if type(first) is ndarray:
             run_ranges(self.cpu, n, n * cost, first, *rest)
         else:
-            self.cuda.cover(n, n, (first, *rest))
+            self.cuda.cover(n, n, first, *rest)

@@ -23,10 +23,7 @@ from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.row_steps import BATCH
-from jitops._core.rules.streaming import (
-    drain,
-    lookahead,
-)
+from jitops._core.rules.streaming import drain, lookahead
 from jitops._core.rules.warp import join_team, power_of_two
 
 ITEMS = 32  # elements for each thread, before a team grows past a warp

@@ -235,3 +235,8 @@ def masked(weight: float, value: float) -> float:
 @rule
 def clamp(x: Any, low: Any, high: Any) -> Any:
     return select(x < low, low, select(x > high, high, x))  # NaN passes through
+
+
+@rule
+def itself(x: Any) -> Any:
+    return x

@@ -104,10 +104,8 @@ def _by_pairs(formula: Formula, options: int | None) -> tuple[Any, Any]:
         is_a = cuda.blockIdx.x < first_b
         out, lanes = (da, sizes[0]) if is_a else (db, sizes[1])
         index = thread_index() - (0 if is_a else first_b * BLOCK)
-        row, team = (
-            min(index >> lowest_bit(lanes), len(out) // width - 1),
-            (index & lanes - 1, lanes),
-        )
+        row = min(index >> lowest_bit(lanes), len(out) // width - 1)
+        team = index & lanes - 1, lanes
         sums = of_a(row, team, *args) if is_a else of_b(row, team, *args)
         for k in range(width):
             total = team_sum(sums[k], lanes)

@@ -18,9 +18,8 @@ from jitops._core.jit.compile import Kernel, kernel
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
-from jitops._core.loops.elementwise import itself
 from jitops._core.loops.index import Each
-from jitops._core.rules.scalar import like, lowest_bit
+from jitops._core.rules.scalar import itself, like, lowest_bit
 from jitops._core.rules.warp import power_of_two
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.transforms import vjp

@@ -87,17 +87,9 @@ def _detect(
 
 
 @cuda_kernel
-def _collect(
-    boxes: Any,
-    scores: Any,
-    state: Any,
-    out_boxes: Any,
-    out_scores: Any,
-    out_classes: Any,
-    out_rows: Any,
-    counts: Any,
-) -> None:
+def _collect(boxes: Any, scores: Any, state: Any, out: Any) -> None:
     """Turn the flat indices in `out_rows` into the padded results."""
+    out_boxes, out_scores, out_classes, out_rows, counts = out
     images, limit = out_rows.shape
     classes = scores.shape[2]
     for i in range(thread_index(), images * limit, thread_count()):
@@ -125,7 +117,7 @@ def _detect_cuda(
     if kept.size:
         nms_cuda.suppress(listed, 1 if agnostic else classes, test, order, state, kept)
         by_class = boxes.reshape(images, n, -1, 4)
-        _collect.cover(kept.size, by_class, scores, state, *out)
+        _collect.cover(kept.size, by_class, scores, state, out)
     else:
         _pad(out)
     if check:

@@ -58,22 +58,14 @@ def label_images(
 
 
 @label_images.defcuda
-def _label_images_cuda(
-    stack: Array,
-    batch: int,
-    neighbours: Neighbours,
-    wrap: tuple[bool, ...],
-    by_value: bool,
-    background: float | None,
-    dtype: np.dtype[Any] | None,
-    out: Array,
-) -> tuple[Array, Array]:
+def _label_images_cuda(stack: Array, batch: int, *options: Any) -> tuple[Array, Array]:
+    neighbours, wrap, by_value, background, dtype, out = options
     source, plan = source_of(stack, background), plan_for(stack.shape, batch, neighbours, wrap)
     flat, counts = label_cuda.label_stack(source, plan, by_value, dtype, _flat(out))
     return flat.reshape(stack.shape), counts
 
 
-def _spatial_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+def spatial_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     """The axes in the caller's order, which `structure` and `wrap` follow."""
     ordered = as_axes(axes, ndim, "axes")
     return tuple(as_axis(axis, ndim, "axes") for axis in axes) if len(ordered) > 1 else ordered
@@ -169,7 +161,7 @@ def label(
     >>> jo.label(image, connectivity=8)[1], jo.label(image, connectivity=8, by_value=True)[1]
     (1, 2)
     """
-    spatial = None if axes is None else _spatial_axes(axes, image.ndim)
+    spatial = None if axes is None else spatial_axes(axes, image.ndim)
     ndim = image.ndim if spatial is None else len(spatial)
     neighbours: Neighbours
     if structure is None:

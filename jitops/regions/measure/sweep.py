@@ -94,22 +94,10 @@ def _cuda_loop(make: StepMaker) -> CudaKernel:
     step = make(_add_atomically, _lower_atomically)
 
     @cuda_kernel
-    def sweep_runs(
-        copies: int,
-        rows: int,
-        starts: Any,
-        ends: Any,
-        slots: Any,
-        sums: Any,
-        lows: Any,
-        data: Any,
-        given: Any,
-        numbers: Any,
-    ) -> None:
-        first_row = thread_index() % copies * rows
+    def sweep_runs(copies: int, rows: int, runs: Any, tables: Any, inputs: Any) -> None:
+        (starts, ends, slots), first_row = runs, thread_index() % copies * rows
         for run in range(thread_index(), starts.size, thread_count()):
-            slot = slots[run]
-            step((sums, lows), first_row + slot, slot, starts[run], ends[run], data, given, numbers)
+            step(tables, first_row + slots[run], slots[run], starts[run], ends[run], *inputs)
 
     return sweep_runs
 
@@ -164,7 +152,7 @@ def _sweep_cuda(
     n, rows = len(starts), len(runs.ids)
     copies = _copies(_CUDA_COPIES, n, rows)
     tables = _blank(starts, copies * rows, sums, lows)
-    _cuda_loop(make).cover(n, copies, rows, *runs[:3], *tables, *inputs)
+    _cuda_loop(make).cover(n, copies, rows, runs[:3], tables, inputs)
     return _merged(tables, copies, sums, lows)
 
 

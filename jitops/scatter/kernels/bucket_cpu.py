@@ -177,7 +177,7 @@ def _bucket_folder(combine: Combine, dtype: np.dtype[Any], scalar: bool) -> Kern
 
 
 def fold_in_buckets(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -> bool:
-    """Like `fold_cpu.fold`; return whether an id was out of range."""
+    """Like `accumulate_cpu.fold`; return whether an id was out of range."""
     (data, plane, row), inner, is_new = items, slots.inner, start is not None
     loop = _bucket_folder(combine, accumulator(combine, out.dtype), inner == 1)
     buckets, sizes = into_buckets(slots, inner), (slots.outer, slots.n, inner, plane, row)

@@ -12,7 +12,7 @@ from jitops._core.loops.row_steps import row_map, row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.moments import mean_and_scatter, usable
 from jitops._core.rules.scalar import sqrt
-from jitops.stats.deviations import shifted_batch
+from jitops.stats.deviations import shifted, shifted_batch
 
 f64 = np.float64
 
@@ -58,12 +58,6 @@ def input_gradient(
     return (g * weight - level - standardized(x, high, low, scale) * slope) * scale
 
 
-@rule(fastmath=FUSE)
-def _deviation(j: Any, x: Any, pivot: Any) -> Any:
-    d = f64(x[j]) - pivot
-    return d, d * d
-
-
 @rule
 def _dense_output(j: Any, x: Any, stat: Any, weight: Any, bias: Any) -> Any:
     return normalized(x[j], stat[0], stat[1], stat[2], weight[j], bias[j])
@@ -104,14 +98,12 @@ def _held_gradient(j: Any, x: Any, g: Any, stat: Any, weight: Any, level: Any, s
     return input_gradient(x[j], g[j], stat[0], stat[1], stat[2], weight, level, slope)
 
 
-_deviation_sums = row_sums(_deviation, of_batch=shifted_batch)
+_deviation_sums = row_sums(rule(lambda j, x, pivot: shifted(x[j], pivot)), of_batch=shifted_batch)
 _dense_sums, _held_sums = row_sums(_dense_terms, streams=3), row_sums(_held_terms, streams=2)
 _sharing_sums = row_sums(_sharing_terms)
 _write_dense, _write_held = row_map(_dense_output), row_map(_held_output)
-_write_dense_gradient, _write_held_gradient = (
-    row_map(_dense_gradient, (1,)),
-    row_map(_held_gradient, (1,)),
-)
+_write_dense_gradient = row_map(_dense_gradient, (1,))
+_write_held_gradient = row_map(_held_gradient, (1,))
 
 
 @rule

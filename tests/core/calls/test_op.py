@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jitops as jo
-from jitops._core.arrays import layout
+from jitops._core.arrays import allocation, layout
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.jit import cubins
@@ -148,4 +148,4 @@ def test_dense_does_not_copy_a_read_only_array():
 
 def test_a_result_too_large_is_refused(device):
     with pytest.raises(MemoryError, match=r"the result of shape \(1125899906842624,\)"):
-        layout.empty(device.put(np.ones(1)), (2**50,), np.float32)
+        allocation.empty(device.put(np.ones(1)), (2**50,), np.float32)

@@ -96,7 +96,7 @@ ADD = """
     import sys
     import numpy as np
     from jitops._core.jit.compile import rule
-    from jitops._core.loops import map_rule
+    from jitops._core.loops.elementwise import map_rule
     from tests.support import Device
 
     amount, cuda = int(sys.argv[1]), Device("cuda")
