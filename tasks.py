@@ -35,7 +35,7 @@ GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
 # Too slow for the manual to run as it builds, or they start processes.
 UNPLOTTED_EXAMPLES = ("main_job", "train_digits", "train_words", "zarr_volume")
 TEST_TORCH = "torch==2.13.0"
-LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name != "jax"]
+LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name not in ("astropy", "jax", "netCDF4")]
 WORKERS = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
 EVERY_OP = ["tests/test_cases.py", "tests/core/loops"]
 NOBODY = 65534

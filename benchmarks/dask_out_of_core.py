@@ -17,6 +17,8 @@ from benchmarks.regions import blobs
 
 WORKERS, WORKER_BYTES = 2, 400_000_000
 TILE, TILES, CHUNK = 160, 6, 120  # along each axis
+# Dask imports CuPy wherever it is installed, and its libraries would fill a third of a worker.
+WITHOUT_CUPY = "import sys; sys.modules['cupy'] = None"
 
 
 @contextlib.contextmanager
@@ -64,7 +66,11 @@ def measure(folder):
     # Fill the cache of kernels, as compiling takes memory of its own.
     jitops.dask.label(da.from_array(tile, TILE // 2), connectivity=26)[0].compute()
 
-    with local_client(memory_limit=WORKER_BYTES) as client:
+    with (
+        # A worker that pauses for want of memory may never go on. This way it is killed instead.
+        dask.config.set({"distributed.worker.memory.pause": False}),
+        local_client(memory_limit=WORKER_BYTES, preload=[WITHOUT_CUPY]) as client,
+    ):
         before = dict(client.run(high_water_mark).values())
         start = time.perf_counter()
         labels, count = jitops.dask.label(da.from_zarr(source), connectivity=26)

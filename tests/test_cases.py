@@ -252,6 +252,23 @@ def test_float32_gradients(case, device, rng):
 
 
 @rows(lambda case: case.grad)
+def test_tangents(case, device, rng):
+    """The tangent is the transpose of the gradient, which `test_gradients` has checked."""
+    args = case.inputs(rng)
+    function, point = of_differentiated(case, args)
+    value, pullback = jo.vjp(function, *point)
+    seeds = [np.isfinite(y) * rng.normal(size=y.shape) for y in value]
+    directions = [rng.normal(size=x.shape) for x in point]
+    placed = of_differentiated(case, device.put(in_dtype(args, "float32")))
+    tangents = device.get(jo.jvp(*placed, device.put(directions))[1])
+    forwards = [
+        np.vdot(t[seed != 0], seed[seed != 0]) for t, seed in zip(tangents, seeds, strict=True)
+    ]
+    backwards = map(np.vdot, pullback(seeds), directions)
+    assert sum(forwards) == pytest.approx(sum(backwards), rel=1e-3, abs=1e-3)
+
+
+@rows(lambda case: case.grad)
 def test_torch_gradients(case, rng):
     torch = pytest.importorskip("torch")
     function, point = of_differentiated(case, on_arrays(torch.tensor, case.inputs(rng)))
@@ -261,5 +278,5 @@ def test_torch_gradients(case, rng):
         return tuple(y.nan_to_num(0, 0, 0) for y in function(*args))
 
     torch.manual_seed(0)
-    assert torch.autograd.gradcheck(finite, point, fast_mode=True)
-    assert torch.autograd.gradgradcheck(finite, point, fast_mode=True)
+    assert torch.autograd.gradcheck(finite, point, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(finite, point, fast_mode=True, check_fwd_over_rev=True)

@@ -11,13 +11,21 @@ import numpy as np
 
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, detach
+from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import Primitive, primitive
 from jitops.autodiff.shapes import unbroadcast
 
 
 def _fitted(rule: Callable[..., Array], position: int, g: Array, out: Array, *args: Any) -> Array:
-    return unbroadcast(rule(g, out, *args), args[position])
+    like = args[position]
+    if out.dtype == np.float16:  # whose squares and products overflow early
+        g, out, args = _widened(g), _widened(out), tuple(map(_widened, args))
+    return unbroadcast(rule(g, out, *args), like)
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(np.float32) if getattr(x, "dtype", None) == np.float16 else x
 
 
 def _define(function: Any, *rules: Callable[..., Array] | None) -> Primitive:
@@ -27,22 +35,30 @@ def _define(function: Any, *rules: Callable[..., Array] | None) -> Primitive:
     return defined
 
 
-def _share(x: Array, other: Array, out: Array, g: Array) -> Array:
-    """The part of `g` that goes to `x` when `out` is one of the two; a tie splits it."""
-    mine, theirs = detach(x) == detach(out), detach(other) == detach(out)
-    return np.where(mine, np.where(theirs, g * 0.5, g), 0)
+def _share(x: Array, other: Array, g: Array) -> Array:
+    """The part of `g` that goes to `x` if the larger of the two is taken; a tie splits it."""
+    x, other = detach(x), detach(other)
+    return np.where(x == other, g * 0.5, np.where(x < other, 0, g))
 
 
 def _power_base(g: Array, out: Array, x: Array, p: Array) -> Array:
     if isinstance(p, int | float):
         return g * p * x ** (p - 1 if p else 0)
-    return g * p * x ** np.where((p == 0) & (x == 0), 1, p - 1.0)  # 0 * 0**-1 would be NaN
+    flat = (p == 0) & ((x == 0) | (x != x))
+    return g * p * x ** np.where(flat, 0, p - 1.0)  # 0 * 0**-1 would be NaN
 
 
 def _power_exponent(g: Array, out: Array, x: Array, p: Array) -> Array:
-    if isinstance(x, int | float):
-        return g * out * float(np.log(x or 1))
-    return g * out * np.log(np.where(x == 0, 1, cast(x, out.dtype)))
+    if isinstance(x, int | float) and x:
+        return g * out * float(np.log(x))
+    base = x if isinstance(x, int | float) else cast(x, out.dtype)
+    return g * out * np.log(np.where((x == 0) & (p >= 0), np.ones_like(out), base))
+
+
+def _over_square(x: Array, y: Array) -> Array:
+    """``x / (x * x + y * y)``, and 0 at the origin."""
+    square = x * x + y * y
+    return np.where(square == 0, 0, x / np.where(square == 0, 1, square))
 
 
 def _absolute(g: Array, out: Array, x: Array) -> Array:
@@ -56,18 +72,16 @@ UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.divide: (lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b),
     np.remainder: (lambda g, out, a, b: g, lambda g, out, a, b: -g * (a // b)),
     np.power: (_power_base, _power_exponent),
-    np.maximum: (
-        lambda g, out, a, b: _share(a, b, out, g),
-        lambda g, out, a, b: _share(b, a, out, g),
-    ),
+    np.maximum: (lambda g, out, a, b: _share(a, b, g), lambda g, out, a, b: _share(b, a, g)),
+    np.minimum: (lambda g, out, a, b: _share(b, a, g), lambda g, out, a, b: _share(a, b, g)),
     np.logaddexp: (
-        lambda g, out, a, b: g * np.exp(a - out),
-        lambda g, out, a, b: g * np.exp(b - out),
+        lambda g, out, a, b: g * sigmoid(a - b),
+        lambda g, out, a, b: g * sigmoid(b - a),
     ),
     np.hypot: (lambda g, out, a, b: g * a / out, lambda g, out, a, b: g * b / out),
     np.arctan2: (
-        lambda g, out, y, x: g * x / (x * x + y * y),
-        lambda g, out, y, x: -g * y / (x * x + y * y),
+        lambda g, out, y, x: g * _over_square(x, y),
+        lambda g, out, y, x: -g * _over_square(y, x),
     ),
     np.positive: (lambda g, out, x: g,),
     np.negative: (lambda g, out, x: -g,),
@@ -91,7 +105,6 @@ UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.cosh: (lambda g, out, x: g * np.sinh(x),),
     np.tanh: (lambda g, out, x: g * (1 - out * out),),
 }
-UFUNC_RULES[np.minimum] = UFUNC_RULES[np.maximum]
 for _ufunc, _rules in UFUNC_RULES.items():
     implements(_ufunc)(_define(_ufunc, *_rules))
 
@@ -108,6 +121,12 @@ def where(condition: Array, *choices: Array) -> Array:
     return _where(detach(condition), *choices)
 
 
+def _or_nan(beyond: Array, bound: Any) -> Array:
+    return (
+        beyond if isinstance(bound, int | float) and bound == bound else beyond | (bound != bound)
+    )
+
+
 @implements(np.clip)
 def clip(
     a: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None
@@ -115,8 +134,8 @@ def clip(
     """A value on a bound keeps its gradient, as in torch."""
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if low is not None:
-        a = where(a < low, low, a)
-    return a if high is None else where(a > high, high, a)
+        a = where(_or_nan(a < low, low), low, a)
+    return a if high is None else where(_or_nan(a > high, high), high, a)
 
 
 def _as_matrices(g: Array, a: Array, b: Array) -> tuple[Array, Array, Array]:

@@ -74,6 +74,7 @@ def _method(function: Any) -> Any:
 
 class ArrayMethods(Traced):
     __slots__ = ()
+    __pandas_priority__ = 5000  # above a DataFrame's, so that pandas leaves an operator to us
 
     __add__, __radd__ = _operator(np.add), _operator(np.add, True)
     __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, True)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jitops._core.arrays.kinds import CUPY, TORCH, Array, detach, is_recorded
+from jitops._core.arrays.kinds import CUPY, TORCH, Array, detach, in_dual_level, is_recorded
 from jitops._core.calls.replay import (
     Body,
     Call,
@@ -25,8 +25,8 @@ from jitops._core.calls.replay import (
 )
 from jitops._core.calls.sketch import CheckFailed, Recording, Unrecordable
 from jitops.autodiff.primitive import Primitive
-from jitops.autodiff.tape import Leaf, backpropagate, overwrites, reachable
-from jitops.autodiff.torch_bridge import Versions, graph_is_kept
+from jitops.autodiff.tape import Probe, backpropagate, reachable
+from jitops.autodiff.torch_bridge import Versions
 from jitops.autodiff.transforms import vjp
 from jitops.autodiff.variable import source_of, traced
 
@@ -37,7 +37,7 @@ class _Passes:
     def __init__(self, body: Body, call: Call, values: tuple[Any, ...]) -> None:
         self._body, self._values = body, with_arrays(values, itertools.repeat(...))
         self._kind = kind = call.kind
-        leaves = [Leaf() if watched else None for watched in call.watched()]
+        leaves = [Probe() if watched else None for watched in call.watched()]
         with Recording() as recording:
             inputs = call.sketches(recording)
             pairs = zip(inputs, leaves, strict=True)
@@ -46,7 +46,7 @@ class _Passes:
             results = result if self.several else (result,)
             sources, outputs = [*filter(None, map(source_of, results))], [*map(detach, results)]
             calls, _ = reachable([node for node, _ in sources], targets := {*filter(None, leaves)})
-            if len(sources) < len(outputs) or any(x.primitive in overwrites.ops for x in calls):
+            if len(sources) < len(outputs):
                 raise Unrecordable
             forward, recording.steps, made = recording.steps, [], len(recording.sizes)
             seeds = [recording.given(y.dtype, y.shape, y.strides) for y in outputs]
@@ -59,6 +59,7 @@ class _Passes:
         kept = [recording.whole(buffer) for buffer in sorted(read - own) if buffer < made]
         self._forward = Plan(recording, forward, range(len(inputs)), outputs + kept, kind)
         given = [*inputs, *kept, *itertools.compress(outputs, self.is_read), *seeds]
+        self._used = [buffer_of(x) in read for x in given]
         gradients = [found[leaf] for leaf in leaves if leaf in found]
         self._backward = Plan(recording, recording.steps, [*map(buffer_of, given)], gradients, kind)
 
@@ -73,9 +74,8 @@ class _Passes:
         """`saved` is the arguments, what `forward` gave after the results, and the results read."""
         seeds = [*map(self._kind.laid_out, seeds, self._seeds)]
         try:
-            return self.by_argument(
-                self._backward.run([*map(self._kind.address, (*saved, *seeds))])
-            )
+            given, address = zip((*saved, *seeds), self._used, strict=True), self._kind.address
+            return self.by_argument(self._backward.run([used and address(x) for x, used in given]))
         except CheckFailed:
             return None
 
@@ -116,12 +116,12 @@ def _for_variables(name: str, body: Body, call: Call, values: tuple[Any, ...]) -
 
 
 def _for_tensors(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
-    passes, strides = _Passes(body, call, values), [x.stride() for x in call.arrays]
+    passes = _Passes(body, call, values)
 
     def replay(call: Call) -> Any:
         if any(x.is_inference() for x in call.arrays):  # torch refuses to save one
             return None
-        outputs = _function().apply((passes, strides, call.addresses), *call.arrays)
+        outputs = _function().apply((passes, call.addresses), *call.arrays)
         return outputs if passes.several else outputs[0]
 
     return replay
@@ -145,22 +145,23 @@ def _function() -> Any:
     class JitopsPlan(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod
         def forward(ctx: Any, how: Any, *tensors: Array) -> tuple[Array, ...]:
-            passes, strides, addresses = how
+            passes, addresses = how
             made = passes.forward(addresses)
-            ctx.how = passes, strides, Versions(itertools.compress(made, passes.is_read))
-            ctx.save_for_backward(*tensors, *made[passes.outputs :])
+            read = [*itertools.compress(made, passes.is_read)]
+            # A result's `data` has a version of its own, so the result may still be changed.
+            saved = *tensors, *made[passes.outputs :], *[y.data for y in read]
+            ctx.save_for_backward(*saved)
+            ctx.how = passes, [x.stride() for x in saved], Versions(read)
             return tuple(made[: passes.outputs])
 
         @staticmethod
         def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
             saved, found = ctx.saved_tensors, None  # raises if one has changed or has been freed
             passes, strides, read = ctx.how
-            inputs = saved[: len(strides)]  # a hook may have given them another layout
-            if not (torch.is_grad_enabled() or read.changed()):
-                if strides == [x.stride() for x in inputs]:
-                    found = passes.backward((*saved, *read.aliases), seeds)
-            if not graph_is_kept():
-                ctx.how = None
+            inputs = saved[: len(passes.has_gradient)]
+            if not (torch.is_grad_enabled() or in_dual_level() or read.changed()):
+                if strides == [x.stride() for x in saved]:  # a hook may have laid them out anew
+                    found = passes.backward(saved, seeds)
             return None, *(found or _recomputed(passes, inputs, seeds))
 
     return JitopsPlan

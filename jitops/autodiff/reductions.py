@@ -1,26 +1,28 @@
-"""Gradient rules for NumPy's reductions and running sums."""
+"""Gradient rules for NumPy's reductions and running sums, which add in float64."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import cast
-from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
+from jitops._core.arrays.kinds import Array, detach, is_recorded
 from jitops._core.checks import as_axes, as_axis
+from jitops._core.jit.compile import rule
+from jitops._core.loops.axes import reduction
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.sums import wide_sum, wide_sum_of_squares
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import Primitive, primitive
+
+f64 = np.float64
+_product = rule(lambda a, b: a * b)
 
 
 def _kept(reduced: Array, x: Array, axes: tuple[int, ...]) -> Array:
     """`reduced` with the `axes` of `x` back in place, of length 1."""
-    return reduced.reshape(tuple(1 if axis in axes else n for axis, n in enumerate(x.shape)))
-
-
-def _count(x: Array, axis: Any) -> int:
-    return math.prod(x.shape[i] for i in as_axes(axis, x.ndim))
+    return reduced.reshape(reduction(x.shape, axes).kept)
 
 
 def _extremum_rule(
@@ -29,16 +31,7 @@ def _extremum_rule(
     """Tied extrema share the gradient equally."""
     values = detach(x)
     hit = (values == _kept(detach(out), x, axis)) | np.isnan(values)
-    return np.where(hit, _kept(g, x, axis) / hit.sum(axis, keepdims=True).astype(x.dtype), 0)
-
-
-def _sum_rule(g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
-    return np.broadcast_to(_kept(g, x, axis), x.shape)
-
-
-def _mean_rule(g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
-    share = cast(cast(g, np.float64) / (_count(x, axis) or 1), x.dtype)
-    return _sum_rule(share, out, x, axis=axis, keepdims=keepdims)
+    return np.where(hit, cast(_kept(g, x, axis) / hit.sum(axis, keepdims=True), x.dtype), 0)
 
 
 def _method(name: str) -> Primitive:
@@ -51,11 +44,31 @@ def _method(name: str) -> Primitive:
     return primitive(call)
 
 
-_sum, _mean, _max, _min, _cumsum = map(_method, ("sum", "mean", "max", "min", "cumsum"))
-_sum.defvjp(_sum_rule)
-_mean.defvjp(_mean_rule)
+_max, _min = _method("max"), _method("min")
 _max.defvjp(_extremum_rule)
 _min.defvjp(_extremum_rule)
+
+
+@primitive
+def sum_over(x: Array, *, axis: tuple[int, ...], keepdims: bool, divisor: int = 1) -> Array:
+    """The sum over sorted axes, of an array or a Variable."""
+    out = wide_sum(x, axis, divisor)
+    return out if keepdims else out.reshape(reduction(x.shape, axis).dropped)
+
+
+@sum_over.defvjp
+def _sum_rule(
+    g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdims: bool, divisor: int = 1
+) -> Array:
+    share = cast(cast(g, f64) / divisor, x.dtype) if divisor > 1 else g
+    return np.broadcast_to(_kept(share, x, axis), x.shape)
+
+
+@primitive
+def _cumsum(x: Array, *, axis: int) -> Array:
+    return cast(x.cumsum(axis, f64), x.dtype) if x.dtype.kind == "f" else x.cumsum(axis)
+
+
 _cumsum.defvjp(lambda g, out, x, axis: np.flip(_cumsum(np.flip(g, axis), axis=axis), axis))
 
 
@@ -65,12 +78,13 @@ def _in(a: Array, dtype: Any) -> Array:
 
 @implements(np.sum)
 def total(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _sum(_in(a, dtype), axis=as_axes(axis, a.ndim), keepdims=keepdims)
+    return sum_over(_in(a, dtype), axis=as_axes(axis, a.ndim), keepdims=keepdims)
 
 
 @implements(np.mean)
 def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _mean(_in(a, dtype), axis=as_axes(axis, a.ndim), keepdims=keepdims)
+    a, axes = as_float(_in(a, dtype)), as_axes(axis, a.ndim)
+    return sum_over(a, axis=axes, keepdims=keepdims, divisor=reduction(a.shape, axes).length)
 
 
 @implements(np.max, np.amax)
@@ -90,22 +104,57 @@ def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return _cumsum(_in(a, dtype), axis=as_axis(axis, a.ndim))
 
 
+def _widened(a: Array) -> Array:
+    return cast(a, np.float32) if a.dtype == np.float16 else as_float(a)
+
+
+@primitive
+def _squares(x: Array, *, axis: tuple[int, ...], keepdims: bool) -> Array:
+    """Their sum in float64, where no narrower float's square overflows."""
+    out = wide_sum_of_squares(x, axis)
+    return out if keepdims else out.reshape(reduction(x.shape, axis).dropped)
+
+
+@_squares.defvjp
+def _squares_rule(
+    g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdims: bool
+) -> Array:
+    factor = _kept(2 * g, x, axis)
+    if is_recorded(g, x):
+        return cast(factor * x, x.dtype)
+    return map_rule(_product, x.shape, x.dtype, factor, x)
+
+
+def _root(squares: Array) -> Array:
+    """The square root, whose gradient at 0 is taken to be 0."""
+    zero = squares == 0
+    return np.where(zero, 0, np.sqrt(np.where(zero, 1, squares)))
+
+
+def _variance(a: Array, axis: Any, ddof: float, keepdims: bool) -> Array:
+    a = _widened(a)
+    shifted = a - mean(detach(a), axis, keepdims=True)
+    centred = shifted - mean(shifted, axis, keepdims=True)  # what rounding the mean has left
+    axes = as_axes(axis, a.ndim)
+    return _squares(centred, axis=axes, keepdims=keepdims) / max(
+        reduction(a.shape, axes).length - ddof, 0
+    )
+
+
 @implements(np.var)
 def var(a: Array, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    centred = a - mean(a, axis, keepdims=True)
-    return total(centred * centred, axis, keepdims=keepdims) / (_count(a, axis) - ddof)
+    return cast(_variance(a, axis, ddof, keepdims), float_dtype(a.dtype))
 
 
 @implements(np.std)
 def std(a: Array, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    return np.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims))
+    return cast(_root(_variance(a, axis, ddof, keepdims)), float_dtype(a.dtype))
 
 
 @implements(np.linalg.norm)
 def norm(x: Array, ord: None = None, axis: Any = None, keepdims: bool = False) -> Array:
-    """The Euclidean norm, whose gradient at the origin is taken to be 0."""
+    """The Euclidean norm."""
     if ord is not None and (ord != 2 or len(as_axes(axis, x.ndim)) != 1):
         raise TypeError(f"numpy.linalg.norm has no gradient rule for ord={ord!r}")
-    squares = total(x * x, axis, keepdims=keepdims)
-    zero = squares == 0
-    return np.where(zero, 0, np.sqrt(np.where(zero, 1, squares)))
+    squares = _squares(_widened(x), axis=as_axes(axis, x.ndim), keepdims=keepdims)
+    return cast(_root(squares), float_dtype(x.dtype))

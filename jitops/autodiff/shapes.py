@@ -15,6 +15,7 @@ from jitops._core.checks import as_axes, as_axis
 from jitops._core.devices import device_name
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import primitive
+from jitops.autodiff.reductions import sum_over
 from jitops.autodiff.variable import plain
 
 
@@ -23,7 +24,7 @@ def unbroadcast(g: Array, like: Array) -> Array:
     if g.shape != like.shape:
         extra = g.ndim - like.ndim
         stretched = (extra + i for i, n in enumerate(like.shape) if n != g.shape[extra + i])
-        g = g.sum((*range(extra), *stretched), keepdims=True).reshape(like.shape)
+        g = sum_over(g, axis=(*range(extra), *stretched), keepdims=True).reshape(like.shape)
     return cast(g, like.dtype)
 
 

@@ -6,27 +6,33 @@ moment its last result is. Nodes are numbered as they are made, which is a topol
 
 from __future__ import annotations
 
-import itertools
 import linecache
 import operator
-import weakref
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from jitops._core import tree
 from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, kind_of
 from jitops._core.arrays.layout import is_permuted_dense
+from jitops._core.arrays.writes import clock, held_log
 from jitops._core.devices import device_name, name_failure
-
-_numbers = itertools.count()
+from jitops.autodiff.stale import (
+    Stale,
+    hide_stale,
+    owner,
+    require_fresh_options,
+    stale_error,
+    successions,
+)
 
 
 class Node:
     """One call of a primitive. `args` and `out` are plain arrays; None once released."""
 
-    __slots__ = ("args", "number", "options", "out", "parents", "primitive", "site")
+    __slots__ = ("args", "log", "number", "options", "out", "parents", "primitive", "site")
 
     def __init__(
         self,
@@ -38,7 +44,8 @@ class Node:
         site: tuple[CodeType, int] | None,
     ) -> None:
         self.primitive, self.args, self.options, self.out = primitive, args, options, out
-        self.parents, self.site, self.number = parents, site, next(_numbers)
+        self.parents, self.site, self.number = parents, site, next(clock)
+        self.log: Any = primitive and held_log()
 
     def where(self) -> str:
         """The user's line that made the call, for the end of an error message."""
@@ -61,57 +68,14 @@ class Leaf(Node):
         self.live = True
 
 
+class Probe(Leaf):
+    """A leaf that the library has made, to differentiate one call."""
+
+    __slots__ = ()
+
+
 Source: TypeAlias = tuple[Node, int]
 """A node, and which of its results is meant."""
-
-
-def _owner(x: Array) -> Any:
-    """The array that `x` is a view of, or `x` itself."""
-    while hasattr(base := getattr(x, "base", None), "base"):
-        x = base
-    return x
-
-
-class _Overwrites:
-    """The memory that ops have changed in place while the tape may still refer to it."""
-
-    def __init__(self) -> None:
-        self.ops: set[Any] = set()  # the primitives that stand for them; no rule reads the memory
-        # By the owner's id: a weak reference, and the numbers of its last and last recorded write,
-        # and how to tell the user who wrote.
-        self.latest: dict[int, list[Any]] = {}
-
-    def note(self, x: Array, writer: str, *, recorded: bool) -> None:
-        """Call this after writing to `x`, and before recording the write.
-
-        `writer` ends the sentence "The gradient may need values that ...".
-        """
-        key = id(owner := _owner(x))
-        if key not in self.latest:
-            reference = weakref.ref(owner, lambda _: self.latest.pop(key, None))
-            self.latest[key] = [reference, -1, -1, writer]
-        entry = self.latest[key]
-        entry[1] = next(_numbers)
-        if recorded:
-            entry[2] = entry[1]
-
-    def require_intact(self, node: Node) -> None:
-        if node.primitive in self.ops:
-            return
-        outs = node.out if type(node.out) is tuple else (node.out,)
-        makers = [(x, node) for x in (*node.args, *outs)]
-        makers += [(x, by[0]) for x, by in zip(node.args, node.parents, strict=True) if by]
-        for x, maker in makers:
-            entry = self.latest.get(id(_owner(x)))
-            # A leaf's values may change between steps. Only a recorded write gives it a successor.
-            if entry and entry[1 + isinstance(maker, Leaf)] > maker.number:
-                raise RuntimeError(
-                    f"the gradient of {node.primitive.__name__} may need values that {entry[3]}"
-                    f"{node.where()}"
-                )
-
-
-overwrites = _Overwrites()
 
 
 def reachable(roots: Iterable[Node], targets: Collection[Node] = ()) -> tuple[list[Node], bool]:
@@ -162,22 +126,34 @@ def backpropagate(
             useful.add(node)
 
     pending: dict[Node, dict[int, Array]] = {}
+    halves: dict[Source, Any] = {}  # the dtypes of the gradients that are being summed in float32
 
     def deliver(source: Source, gradient: Array) -> None:
         slots = pending.setdefault(source[0], {})
-        slots[source[1]] = slots[source[1]] + gradient if source[1] in slots else gradient
+        if (earlier := slots.get(source[1])) is not None:
+            if earlier.dtype.itemsize == 2:
+                halves[source], earlier = earlier.dtype, earlier.astype(np.float32)
+            gradient = earlier + gradient
+        slots[source[1]] = gradient
+
+    def collect(node: Node) -> dict[int, Array]:
+        slots = pending.pop(node)
+        for i in slots if halves else ():
+            if (node, i) in halves:
+                slots[i] = slots[i].astype(halves[node, i])
+        return slots
 
     for source, seed in seeds:
         deliver(source, seed)
     for node in reversed(calls):
         if node in pending:
             needed = [bool(p) and (targets is None or p[0] in useful) for p in node.parents]  # type: ignore[index]
-            gradients = _apply_rule(node, pending.pop(node), needed, trace) if any(needed) else []
+            gradients = _apply_rule(node, collect(node), needed, trace) if any(needed) else []
             for position, gradient in gradients:
                 deliver(node.parents[position], gradient)  # type: ignore[arg-type]
         if release:
-            node.args = node.out = node.options = None  # type: ignore[assignment]
-    return {node: as_array(slots[0]) for node, slots in pending.items() if 0 in slots}
+            node.args = node.out = node.options = node.log = None  # type: ignore[assignment]
+    return {node: as_array(collect(node)[0]) for node in list(pending) if 0 in pending[node]}
 
 
 def is_float(x: Any) -> bool:
@@ -190,8 +166,8 @@ def is_float(x: Any) -> bool:
 def _apply_rule(
     node: Node, slots: dict[int, Array], needed: list[bool], trace: Any
 ) -> list[tuple[int, Array]]:
-    if overwrites.latest:
-        overwrites.require_intact(node)
+    if successions.latest:
+        successions.require_intact(node)
     args, out = node.args, node.out
     if trace:
         args = [trace(x, p) if p else x for x, p in zip(args, node.parents, strict=True)]
@@ -206,12 +182,19 @@ def _apply_rule(
         g = as_array(slots[0])
         if trace:
             out = trace(out, (node, 0))
+    stale = False
+    if node.log.latest > node.number and node.primitive not in successions.ops:
+        require_fresh_options(node)
+        args, out = hide_stale(node, (args, out), (node.args, node.out))
+        stale = any(type(x) is Stale for x in tree.leaves((args, out)))
     try:
         found = node.primitive.pull_back(node, needed, g, out, args)
+        return [(position, _checked(node, position, gradient)) for position, gradient in found]
     except Exception as error:
+        if stale:
+            raise stale_error(node) from None
         name_failure(error, f"the gradient of {node.primitive.__name__}")
         raise
-    return [(position, _checked(node, position, gradient)) for position, gradient in found]
 
 
 def _describe(x: Any) -> str:
@@ -246,20 +229,14 @@ def unshared(gradients: Iterable[Array], seeds: Iterable[Array]) -> list[Array]:
 
     Rules pass views along freely; what reaches the user must be safe to change in place.
     """
-
-    def owner(x: Array) -> int:
-        while getattr(x, "base", None) is not None:
-            x = x.base
-        return id(x)
-
-    taken = {owner(seed) for seed in seeds}
+    taken = {id(owner(seed)) for seed in seeds}
     results = []
     for x in gradients:
         if x is not None and not isinstance(x, Traced):
             whole = is_permuted_dense(x)
-            if owner(x) in taken or not whole or not getattr(x.flags, "writeable", True):
+            if id(owner(x)) in taken or not whole or not getattr(x.flags, "writeable", True):
                 x = x.copy("K" if whole else "C")
-            taken.add(owner(x))
+            taken.add(id(owner(x)))
         results.append(x)
     return results
 

@@ -1,39 +1,45 @@
 """Gives torch tensors a ``grad_fn`` that runs the tape.
 
 An op is recorded on Variables as usual, and the whole recording becomes one node of torch's graph.
-With ``create_graph=True`` the backward pass is recorded and attached in the same way.
+With ``create_graph=True`` the backward pass is recorded and attached in the same way, and so is a
+tangent. Between the passes torch holds every large array, so that its hooks can free or move them.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitops._core import tree
-from jitops._core.arrays.kinds import TORCH, Array, detach, is_native
+from jitops._core.arrays.kinds import TORCH, Array, detach, has_tangent, in_dual_level, is_native
+from jitops._core.arrays.layout import unexpanded
 from jitops._core.calls.boundary import Boundary
-from jitops.autodiff.tape import Leaf, backpropagate, reachable, replay, unshared
+from jitops.autodiff.tangents import push_forward
+from jitops.autodiff.tape import Node, Probe, backpropagate, reachable, replay, unshared
 from jitops.autodiff.variable import Variable, recording, setting, source_of, traced
+
+_SMALL = 1 << 12  # bytes that cost less to keep than to hand to torch
 
 
 class Bridge:
-    """The tensors that one call differentiates, and the leaves that stand for them."""
+    """The tensors that one call differentiates, and the Variables that stand for them."""
 
-    def __init__(self, tensors: Any = (), leaves: Any = ()) -> None:
-        self.tensors: list[Array] = list(tensors)
-        self.leaves: list[Leaf] = list(leaves)
+    def __init__(self, tensors: Iterable[Array] = (), variables: Iterable[Variable] = ()) -> None:
+        self.tensors, self.variables = list(tensors), list(variables)
 
     def copy(self) -> Bridge:
-        return Bridge(self.tensors, self.leaves)
+        return Bridge(self.tensors, self.variables)
 
     def watch(self, tensor: Array, array: Array) -> Variable:
         self.tensors.append(tensor)
-        self.leaves.append(Leaf())
-        return traced(array, (self.leaves[-1], 0))
+        self.variables.append(traced(array, (Probe(), 0)))
+        return self.variables[-1]
 
-    def attach(self, result: Any, constants: list[Array]) -> Any:
+    def attach(self, result: Any, constants: Sequence[Array]) -> Any:
         """Turn the Variables in `result` into tensors that depend on the watched ones.
 
         `constants` are saved as well, so that torch notices if they change before the backward.
@@ -43,7 +49,7 @@ class Bridge:
         if not outputs:
             return result
         kept = [tensor for tensor in constants if not tensor.is_inference()]
-        tensors = iter(_function().apply(_Recording(self, outputs, kept), *self.tensors))
+        tensors = iter(_function().apply((self.variables, outputs, kept), *self.tensors))
         return tree.unflatten(result, [next(tensors) if source_of(x) else x for x in items])
 
 
@@ -51,44 +57,119 @@ class Versions:
     """Results that a backward pass reads. Unlike saved ones they may change, as in ``y += 1``."""
 
     def __init__(self, tensors: Iterable[Array]) -> None:
-        self.aliases = [tensor.detach() for tensor in tensors]  # which share the version counters
-        self._versions = [alias._version for alias in self.aliases]
+        self._counters = [tensor.detach() for tensor in tensors]
+        for alias in self._counters:
+            alias.data = _nothing(alias.dtype, alias.device)  # it keeps only the shared version
+        self._versions = [alias._version for alias in self._counters]
 
     def changed(self) -> bool:
-        return self._versions != [alias._version for alias in self.aliases]
+        return self._versions != [alias._version for alias in self._counters]
+
+
+@functools.cache
+def _nothing(dtype: Any, device: Any) -> Array:
+    with sys.modules["torch"].inference_mode(False):
+        return sys.modules["torch"].empty(0, dtype=dtype, device=device)
+
+
+class _Saved(NamedTuple):
+    """Stands for an array that torch holds, perhaps before broadcasting to `shape`."""
+
+    position: int
+    shape: tuple[int, ...]
 
 
 class _Recording:
-    """What one node of torch's graph holds."""
+    """What one node of torch's graph holds: the calls, with a `_Saved` for each large array."""
 
-    def __init__(self, bridge: Bridge, outputs: list[Variable], constants: list[Array]) -> None:
-        self.leaves, self.outputs, self.constants = bridge.leaves, outputs, constants
-        self.results = Versions(())
+    def __init__(self, inputs: list[Variable], outputs: list[Variable], saved: list[Array]) -> None:
+        """`saved` starts with the tensors of `inputs`, and is extended."""
+        self.inputs, self.given, self.results = len(inputs), len(saved), Versions(())
+        places = {id(x.array): _Saved(i, x.shape) for i, x in enumerate(inputs)}
 
-    def forward(self, like: Array) -> tuple[Array, ...]:
-        results = tuple(TORCH.wrap(output.array, like) for output in self.outputs)
-        self.results = Versions(results)
-        return results
+        def put(x: Any) -> Any:
+            if type(x) is tuple:
+                return tuple(map(put, x))
+            if id(x) not in places:
+                if not is_native(x) or (x.nbytes <= _SMALL and x.base is None):
+                    return x
+                places[id(x)] = _Saved(len(saved), x.shape)
+                saved.append(TORCH.wrap(unexpanded(x), saved[0]))
+            return places[id(x)]
 
-    def backward(self, saved: tuple[Array, ...], gradients: tuple[Array, ...]) -> list[Array]:
-        record = sys.modules["torch"].is_grad_enabled()
-        bridge = Bridge(saved[: len(self.leaves)], self.leaves)
-        seeds = []
-        for output, tensor in zip(self.outputs, gradients, strict=True):
-            if tensor is not None:
-                seed = TORCH.unwrap(tensor)
-                watched = record and tensor.requires_grad
-                seeds.append((output._source, bridge.watch(tensor, seed) if watched else seed))
-        targets = set(self.leaves)
-        calls, _ = reachable([output._source[0] for output in self.outputs], targets)  # type: ignore[index]
+        leaves = [x._source[0] for x in inputs]  # type: ignore[index]
+        calls, _ = reachable([y._source[0] for y in outputs], set(leaves))  # type: ignore[index]
+        numbers = {node: i for i, node in enumerate(leaves + calls)}
+
+        def link(source: Any) -> Any:
+            return (numbers[source[0]], source[1]) if source and source[0] in numbers else None
+
+        self.outputs = [link(y._source) for y in outputs]
+        self.calls = [
+            (
+                n.primitive,
+                [*map(put, n.args)],
+                n.options,
+                put(n.out),
+                [*map(link, n.parents)],
+                n.site,
+            )
+            for n in calls
+        ]
+
+    def restore(self, saved: Sequence[Array]) -> tuple[Bridge, list[Node], list[Any]]:
+        """The inputs, the calls and the source of each output, made anew around what torch kept."""
+        arrays = dict(enumerate(map(TORCH.unwrap, saved[: self.inputs])))
+
+        def get(x: Any) -> Any:
+            if type(x) is not _Saved:
+                return tuple(map(get, x)) if type(x) is tuple else x
+            if x.position not in arrays:
+                array = TORCH.unwrap(saved[x.position])
+                whole = array.shape == x.shape
+                arrays[x.position] = array if whole else np.broadcast_to(array, x.shape)
+            return arrays[x.position]
+
+        bridge = Bridge()
+        nodes: list[Any] = [source_of(bridge.watch(saved[i], x))[0] for i, x in arrays.items()]  # type: ignore[index]
+        for primitive, args, options, out, links, site in self.calls:
+            parents = [link and (nodes[link[0]], link[1]) for link in links]
+            nodes.append(Node(primitive, [*map(get, args)], options, get(out), parents, site))
         if self.results.changed():
-            replay(calls)
-            self.results = Versions(())
-        with setting(recording, record):
-            found = backpropagate(seeds, calls, targets, trace=traced if record else None)  # type: ignore[arg-type]
-        results = unshared([found.get(leaf) for leaf in self.leaves], [detach(g) for _, g in seeds])
-        results = bridge.attach(results, list(saved[len(self.leaves) :]))
+            replay(nodes[self.inputs :])
+        return bridge, nodes, [link and (nodes[link[0]], link[1]) for link in self.outputs]
+
+    def _give(self, bridge: Bridge, results: list[Array], saved: Sequence[Array]) -> list[Array]:
+        results = bridge.attach(results, saved[self.inputs : self.given])
         return [TORCH.wrap(x, saved[0]) if is_native(x) else x for x in results]
+
+    def backward(self, saved: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
+        given = (*saved[: self.inputs], *gradients)
+        record = sys.modules["torch"].is_grad_enabled() or any(map(has_tangent, given))
+        bridge, nodes, sources = self.restore(saved)
+        leaves, calls = nodes[: self.inputs], nodes[self.inputs :]
+        seeds = [*_taken(bridge, sources, gradients)]
+        with setting(recording, record):
+            found = backpropagate(seeds, calls, set(leaves), trace=traced if record else None)
+        results = unshared([found.get(leaf) for leaf in leaves], [detach(g) for _, g in seeds])
+        return self._give(bridge, results, saved)
+
+    def forward(self, saved: Sequence[Array], tangents: Any, values: list[Array]) -> list[Array]:
+        bridge, nodes, sources = self.restore(saved)
+        record = any(map(TORCH.needs_grad, bridge.tensors))
+        given = dict(_taken(bridge, nodes[: self.inputs], tangents))
+        outputs = [*map(traced, values, sources)]
+        with setting(recording, True):
+            results = push_forward(outputs, nodes[self.inputs :], given, record)
+        return self._give(bridge, results, saved)
+
+
+def _taken(bridge: Bridge, places: Iterable[Any], tensors: Iterable[Array]) -> Any:
+    """Each place that has a tensor, with its array, which is watched if torch differentiates it."""
+    for place, tensor in zip(places, tensors, strict=True):
+        if place and tensor is not None:
+            array = TORCH.unwrap(tensor)
+            yield place, bridge.watch(tensor, array) if TORCH.needs_grad(tensor) else array
 
 
 def graph_is_kept() -> bool:
@@ -103,12 +184,18 @@ def _function() -> Any:
 
     class Jitops(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod
-        def forward(ctx: Any, recorded: _Recording, *tensors: Array) -> tuple[Array, ...]:
-            ctx.recorded = recorded
+        def forward(ctx: Any, call: Any, *tensors: Array) -> tuple[Array, ...]:
+            inputs, outputs, constants = call
+            saved = [*tensors, *constants]
+            ctx.recorded = recorded = _Recording(inputs, outputs, saved)
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*tensors, *recorded.constants)
-            recorded.constants = []
-            return recorded.forward(tensors[0])
+            ctx.save_for_backward(*saved)
+            if in_dual_level():
+                ctx.save_for_forward(*saved)
+                ctx.arrays = [y.array for y in outputs]
+            results = tuple(TORCH.wrap(y.array, tensors[0]) for y in outputs)
+            recorded.results = Versions(results)
+            return results
 
         @staticmethod
         def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
@@ -118,6 +205,11 @@ def _function() -> Any:
             if not graph_is_kept():
                 ctx.recorded = None
             return None, *results
+
+        @staticmethod
+        def jvp(ctx: Any, _: None, *tangents: Array) -> tuple[Array, ...]:
+            arrays, ctx.arrays = ctx.arrays, None
+            return tuple(ctx.recorded.forward(ctx.saved_tensors, tangents, arrays))
 
     return Jitops
 

@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `vjp` and `stop_gradient`.
+"""`grad`, `value_and_grad`, `vjp`, `jvp` and `stop_gradient`.
 
 Each call gives its arguments fresh nodes and stops at them, so nested calls never confuse their
 levels. The backward pass is recorded only if something else being differentiated feeds the result.
@@ -7,19 +7,25 @@ levels. The backward pass is recorded only if something else being differentiate
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import gc
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.arrays.kinds import Array, constant, detach, kind_of
+from jitops._core.arrays.kinds import Array, constant, detach, holds_floats, is_native, kind_of
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.op import eagerly
 from jitops._core.checks import as_bool, as_int
 from jitops.autodiff.primitive import primitive
-from jitops.autodiff.tape import Leaf, backpropagate, is_float, reachable, unshared
+from jitops.autodiff.tangents import push_forward
+from jitops.autodiff.tape import Leaf, Probe, backpropagate, is_float, reachable, unshared
 from jitops.autodiff.variable import recording, seed_for, setting, source_of, traced, transforming
+
+_INERT = (str, int, float, type, ModuleType, functools.partial)
 
 
 @primitive
@@ -32,6 +38,24 @@ _identity.defvjp(lambda g, out, x: g)
 
 def _is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, float | complex) or hasattr(leaf, "shape")
+
+
+def _hides_floats(x: Any, depth: int = 3) -> bool:
+    """Whether an object that is no container of ours holds what looks like parameters."""
+    if kind_of(x) is not None:
+        return holds_floats(x)
+    if not depth or isinstance(x, _INERT) or inspect.isroutine(x):
+        return False
+    # These are its attributes or items, whether it keeps them in slots, a dict or C.
+    held = tree.leaves(gc.get_referents(x))
+    if isinstance(x, Collection) and float in map(type, held):
+        return True
+    return any(_hides_floats(item, depth - 1) for item in held)
+
+
+def _own(x: Any) -> Any:
+    """A copy of a float array or Variable, so that changing one leaves the other."""
+    return x.astype(x.dtype) if is_float(x) and is_native(detach(x)) else x
 
 
 def _zeros_like(x: Array) -> Array:
@@ -63,7 +87,7 @@ class _Trace:
             return x
         if source_of(x) and recording.get():
             return _identity(x)
-        return traced(detach(x), (Leaf(), 0))
+        return traced(detach(x), (Probe(), 0))
 
     def value(self) -> Any:
         return self.result if self.nested else tree.map_leaves(detach, self.result)
@@ -87,13 +111,34 @@ class _Trace:
             )
         return tree.unflatten(self.args, unshared(gradients, seeds))
 
+    def push(self, tangents: Sequence[Array]) -> Any:
+        """The result's tangent, given one (or None) for each of `inputs`."""
+        sourced = zip(map(source_of, self.inputs), tangents, strict=True)
+        given = {source[0]: t for source, t in sourced if source and t is not None}
+        outputs = [y for y in self.outputs if source_of(y)]
+        pushed = iter(push_forward(outputs, self.calls, given, self.nested))
+
+        def tangent(y: Any) -> Any:
+            if source_of(y):
+                return next(pushed)
+            return _zeros_like(y) if is_float(y) or isinstance(y, float) else None
+
+        return tree.map_leaves(tangent, self.result)
+
 
 class _Arguments:
     """Converts trees of arguments, and gives each gradient back in its argument's kind."""
 
-    def __init__(self, args: Sequence[Any], positions: Sequence[int]) -> None:
-        self.named = [pair for i in positions for pair in tree.named_leaves(args[i], f"args[{i}]")]
+    def __init__(self, args: Sequence[Any], positions: Sequence[int], name: str = "args") -> None:
+        self.named = [x for i in positions for x in tree.named_leaves(args[i], f"{name}[{i}]")]
         self.structure = tuple(args[i] for i in positions)
+        for path, x in self.named:
+            if not _is_numeric(x) and (hasattr(x, "named_parameters") or _hides_floats(x)):
+                raise TypeError(
+                    f"{path} must be an array, or a dict, list or dataclass of arrays, got a "
+                    f"{type(x).__name__}, whose contents would get no gradient: pass those, or "
+                    "close over it if it needs none (a module's gradients come from backward)"
+                )
 
     def boundary(self, *others: tuple[str, Any]) -> Boundary:
         return Boundary([*self.named, *others])
@@ -116,8 +161,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     Parameters
     ----------
     f : callable
-        Returns an array, or nested lists, tuples and dicts of arrays.
-    *args : array, float, or nested lists, tuples and dicts of them
+        Returns an array, or nested lists, tuples, dicts and dataclasses of arrays.
+    *args : array, float, or nested lists, tuples, dicts and dataclasses of them
 
     Returns
     -------
@@ -125,7 +170,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         ``f(*args)``.
     pullback : callable
         Takes the gradient of `value`, nested like it, and returns a tuple with the gradient of
-        each argument. Integer arguments get None. It may be called many times.
+        each argument. Integer arguments get None. It may be called many times, and has its own
+        copy of `args` and `value`.
 
     Examples
     --------
@@ -135,8 +181,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     """
     arguments = _Arguments(args, range(len(args)))
     with arguments.boundary() as first:
-        trace = _Trace(f, arguments.take(first))
-        value = first.give(trace.value())
+        trace = _Trace(f, tree.map_leaves(_own, arguments.take(first)))
+        value = first.give(tree.map_leaves(_own, trace.value()))
 
     def pullback(g: Any) -> tuple[Any, ...]:
         if (
@@ -145,7 +191,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
             and g.keys() == trace.result.keys()
         ):
             g = {key: g[key] for key in trace.result}
-        single = not isinstance(trace.result, list | tuple | dict)
+        single = tree.FORMS[type(trace.result)] is None
         given = [("g", g)] if single else tree.named_leaves(g, "g")
         if len(given) != len(trace.outputs):
             raise ValueError(
@@ -161,6 +207,57 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
             return boundary.give(trace.pull(seeds, release=False), arguments.names)
 
     return value, pullback
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Call `f`, and return its value with that value's derivative along `tangents`.
+
+    It costs about two backward passes, and needs gradient rules that can be differentiated again,
+    as all of jitops' can. Calls nest with `grad`, and with each other.
+
+    Parameters
+    ----------
+    f : callable
+        As for `vjp`.
+    primals : tuple
+        The arguments of `f`.
+    tangents : tuple
+        A direction for each, nested and shaped like it. None counts as zero, and is what an
+        integer argument takes.
+
+    Returns
+    -------
+    value
+        ``f(*primals)``.
+    tangent
+        Nested like `value`, with None for integers.
+
+    Examples
+    --------
+    >>> jo.jvp(jo.softmax, (np.zeros(2),), (np.array([1.0, 0.0]),))
+    (array([0.5, 0.5]), array([ 0.25, -0.25]))
+    """
+    if not callable(f):
+        raise TypeError(f"f must be callable, got {f!r}")
+    for name, given in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(given, tuple | list):
+            raise TypeError(f"{name} must be a tuple of arguments, got {type(given).__name__}")
+    return eagerly(_jvp, f, primals, tangents)
+
+
+def _jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    arguments = _Arguments(primals, range(len(primals)), "primals")
+    given = tree.matched(arguments.structure, tangents, "tangents")
+    with arguments.boundary(*given) as boundary:
+        taken, directions = arguments.take(boundary), []
+        for (name, t), x in zip(given, tree.leaves(taken), strict=True):
+            moves = t is not None and is_float(x)
+            directions.append(seed_for(name, t, x, boundary, "its primal's") if moves else None)
+            if t is not None and not moves and _is_numeric(t) and boundary.take(name, t).any():
+                raise TypeError(f"{name} must be None or zero, since its primal holds no floats")
+        trace = _Trace(f, taken)
+        value, tangent = trace.value(), trace.push(directions)
+        return boundary.give((value, tangent), arguments.names[0] if arguments.names else None)
 
 
 def _positions(argnums: Any) -> tuple[int, ...]:
@@ -240,7 +337,7 @@ def grad(
         Returns one number. It receives Variables in place of the chosen float arrays.
     argnums : int or sequence of int
         The positional arguments to differentiate. Each is an array, a float, or nested lists,
-        tuples and dicts of them.
+        tuples, dicts and dataclasses of them.
     has_aux : bool
         If True, `f` returns ``(value, aux)`` and the new function ``(gradient, aux)``.
 
@@ -273,7 +370,7 @@ def stop_gradient(x: Any) -> Any:
 
     Parameters
     ----------
-    x : array, or nested lists, tuples and dicts of arrays
+    x : array, or nested lists, tuples, dicts and dataclasses of arrays
 
     Examples
     --------

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
+import threading
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -15,8 +18,9 @@ from jitops.autodiff.operators import ArrayMethods
 from jitops.autodiff.tape import Leaf, Source, backpropagate, is_float, reachable, unshared
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
-# True while the function given to `grad` or `vjp` runs.
+# True while the function given to `grad`, `vjp` or `jvp` runs.
 transforming: ContextVar[bool] = ContextVar("transforming", default=False)
+_accumulating = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -51,12 +55,27 @@ def plain(name: str, value: Any) -> Array:
         return boundary.take(name, value, Role.CONSTANT | Role.KEEP_HALF)
 
 
-def seed_for(name: str, given: Any, value: Array, boundary: Boundary) -> Array:
+def seed_for(
+    name: str, given: Any, value: Array, boundary: Boundary, whose: str = "the result's"
+) -> Array:
     """`given` as the gradient of `value`: on its device, of its shape and in its dtype."""
     seed = boundary.take(name, given, Role.KEEP_HALF)
     if seed.shape != value.shape:
-        raise ValueError(f"{name} must have the result's shape {value.shape}, got {seed.shape}")
+        raise ValueError(f"{name} must have {whose} shape {value.shape}, got {seed.shape}")
     return seed if seed.dtype == value.dtype else seed.astype(value.dtype)
+
+
+def _augmented(symbol: str, operation: Any) -> Any:
+    def assign(self: Variable, other: Any) -> Any:
+        if self._source and type(self._source[0]) is Leaf and not transforming.get():
+            warnings.warn(
+                f"p {symbol}= x makes a new value and leaves the Variable p unchanged: write "
+                f"p.array {symbol}= x to change it, or p = p {symbol} x for a new value",
+                stacklevel=2,
+            )
+        return operation(self, other)
+
+    return assign
 
 
 class Variable(ArrayMethods):
@@ -130,9 +149,11 @@ class Variable(ArrayMethods):
                 seed = seed_for("grad", detach(grad), self.array, boundary)
             calls, _ = reachable([self._source[0]])
             found = backpropagate([(self._source, seed)], calls, None, release=not retain_graph)
-            for leaf, gradient in zip(found, unshared(found.values(), [seed]), strict=True):
-                assert isinstance(leaf, Leaf)
-                leaf.grad = gradient if leaf.grad is None else as_array(leaf.grad + gradient)
+            gradients = unshared(found.values(), [seed])
+            with _accumulating:
+                for leaf, gradient in zip(found, gradients, strict=True):
+                    assert isinstance(leaf, Leaf)
+                    leaf.grad = gradient if leaf.grad is None else as_array(leaf.grad + gradient)
 
     def _is_watched(self) -> bool:
         return self._source is not None and recording.get()
@@ -143,7 +164,19 @@ class Variable(ArrayMethods):
                 "float() and the math module would drop the gradient of a Variable: use NumPy's "
                 "functions, or .item() for the plain number"
             )
-        return float(self.array)
+        number = float(self.array)
+        if self._is_watched():
+            warnings.warn(
+                "converting a Variable to a number drops its gradient: use NumPy's functions to "
+                "keep it, or .item() for the plain number",
+                stacklevel=2,
+            )
+        return number
+
+    __iadd__, __isub__ = _augmented("+", operator.add), _augmented("-", operator.sub)
+    __imul__, __itruediv__ = _augmented("*", operator.mul), _augmented("/", operator.truediv)
+    __ifloordiv__, __imod__ = _augmented("//", operator.floordiv), _augmented("%", operator.mod)
+    __ipow__, __imatmul__ = _augmented("**", operator.pow), _augmented("@", operator.matmul)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.array!r})"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.dtypes import cast, float_dtype
-from jitops._core.arrays.kinds import Array, as_array, is_recorded
+from jitops._core.arrays.kinds import Array, as_array, detach, is_recorded
 from jitops._core.checks import one_of, require_broadcast
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule, sum_rule
@@ -18,6 +18,7 @@ from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 
 _COST = 4
+_TAME = 2.0**31  # its fourth power is still a float32
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -93,6 +94,12 @@ def _fused_rule(needed: Any, g: Array, out: Array, *args: Array, call: _Call) ->
                 g * share * _fused(*args[:2], one, call=call._replace(divisor=0, dtype=one.dtype))
             )
         arrays = [cast(x, one.dtype) for x in (g, *args)]
+        if args[2] is not one:  # `masked` hides a NaN, but not from the next derivative
+            slopes = map_rule(
+                slope, shape, one.dtype, one, one, *map(detach, args[:2]), one, parameters
+            )
+            wild = (detach(args[2]) == 0) & ~np.isfinite(slopes)
+            arrays[1:3] = [np.where(wild, one / 2, x) for x in arrays[1:3]]
         return np.broadcast_to(slope(share, *arrays, parameters), shape)
 
     return [unbroadcast(gradient(i), args[i]) if need else None for i, need in enumerate(needed)]
@@ -163,6 +170,24 @@ def _itself_slopes(loss: float, _: float) -> tuple[float, float]:
 
 
 _ITSELF = Loss(_itself, _itself_slopes)
+
+
+@rule
+def _is_wild(x: Any, weight: Any, mask: Any) -> Any:
+    return (weight == 0) & (x != mask) & (not abs(x) < np.float32(_TAME))
+
+
+def defused(rows: Array, weights: Array, mask: float = 0.0) -> Array:
+    """`rows`, with 0 for whatever in one of weight 0 could turn that row's gradient of 0 into NaN.
+
+    `weights` has one for each row, or is None. The value `mask` stays.
+    """
+    if weights is None or rows.dtype.kind != "f":
+        return rows
+    require_broadcast("weights", weights.shape, rows.shape[:-1])
+    each = detach(weights).reshape((*weights.shape, 1))
+    wild = map_rule(_is_wild, rows.shape, np.bool_, detach(rows), each, rows.dtype.type(mask))
+    return np.where(wild, 0, rows)
 
 
 def reduce(losses: Array, weights: Array, reduction: str) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
@@ -11,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.kinds import Array, kind_of
+from jitops._core import tree
+from jitops._core.arrays.kinds import Array, is_native, kind_of
 from jitops._core.calls.transfer import moved, replacement
 from jitops._core.devices import parse_device
+from jitops._core.interrupts import uninterrupted
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.checkpoint.read import read_file
@@ -62,6 +65,37 @@ def _described(saved: Any) -> str:
     return saved.kind if isinstance(saved, SavedObject) else type(saved).__name__
 
 
+class _InTorch:
+    """One of torch's modules or optimizers, which take only tensors, and may fail halfway."""
+
+    def __init__(self, target: Any) -> None:
+        self._target, self.state_dict = target, target.state_dict
+
+    def load_state_dict(self, state: Any) -> None:
+        def tensor(x: Any) -> Any:
+            return sys.modules["torch"].from_dlpack(x) if is_native(x) else x
+
+        before = protocol.snapshot(self.state_dict())
+        try:
+            self._target.load_state_dict(tree.map_leaves(tensor, state))
+        except (KeyError, RuntimeError, ValueError) as error:
+            self._target.load_state_dict(before)
+            raise ValueError(f"torch says: {error}") from None
+
+
+def _refuse_torch_state(target: Any, saved: Any, where: str) -> None:
+    """A torch optimizer's ``state_dict`` has no place for a state before its first step."""
+    saved = saved.state if isinstance(saved, SavedObject) else saved
+    if all(isinstance(x, dict) and x.keys() == {"state", "param_groups"} for x in (target, saved)):
+        if isinstance(saved["state"], dict) and any(
+            k not in target["state"] for k in saved["state"]
+        ):
+            raise ValueError(
+                f"{where} is a copy of a torch optimizer's state, which lacks what the file has: "
+                "put the optimizer itself there"
+            )
+
+
 class _Plan:
     """The changes that a load makes. Gathering them checks all but the objects' own states."""
 
@@ -78,7 +112,10 @@ class _Plan:
             saved = {}
         if protocol.has_state(target):
             self._require(saved, SavedObject | dict, where, f"the state of {type(target).__name__}")
-            self.objects.append((where, target, _unwrapped(saved, self.device)))
+            by_torch = getattr(target.load_state_dict, "__module__", "").startswith("torch.")
+            self.objects.append(
+                (where, _InTorch(target) if by_torch else target, _unwrapped(saved, self.device))
+            )
         elif isinstance(target, MutableMapping):
             self._add_mapping(target, {} if saved is _ABSENT else saved, where)
         elif isinstance(target, list | tuple):
@@ -104,6 +141,7 @@ class _Plan:
             raise ValueError(f"{where} needs {expected}, but the file has {_described(saved)}")
 
     def _add_item(self, target: Any, saved: Any, where: str) -> Any:
+        _refuse_torch_state(target, saved, where)
         if not _is_value(target):
             return self.add(target, saved, where)
         self._require(saved, object, where, "a value")
@@ -138,6 +176,7 @@ class _Plan:
         self.writes.append(partial(protocol.overwrite, where, target, values))
         return target
 
+    @uninterrupted
     def carry_out(self) -> None:
         protocol.load_all(self.objects)
         for write in self.writes:
@@ -181,6 +220,9 @@ def load(path: str | os.PathLike[str], into: Any = None, *, device: str = "cpu")
         saved = read_file(path)
         if into is None:
             return _unwrapped(saved, place)
+        _refuse_torch_state(into, saved, "into")
+        if isinstance(into, dict) and not into and isinstance(saved, dict) and saved:
+            raise ValueError("into is empty, so nothing would be restored: leave it out")
         plan = _Plan(place)
         result = plan.add(into, saved, "into")
         for where in plan.emptied:

@@ -19,7 +19,7 @@ from jitops.checkpoint.schema import MANIFEST_ENTRY, VERSION, VERSION_ENTRY, Enc
 def as_path(path: Any) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
-    return os.fsdecode(path)
+    return os.path.expanduser(os.fsdecode(path))
 
 
 @contextlib.contextmanager

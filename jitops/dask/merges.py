@@ -39,14 +39,6 @@ def finite(x: Array) -> Array:
     return np.where(np.isfinite(x), x, 0)
 
 
-def deviations(x: Array, pivots: Array) -> Array:
-    """``x - pivots`` in float64, without first rounding 64-bit integers."""
-    if x.dtype.kind == "f":
-        return x - pivots
-    low = x & x.dtype.type(2**32 - 1)
-    return ((x - low).astype(np.float64) - pivots) + low.astype(np.float64)
-
-
 def moments_from(
     x: Array, weight: Array, mean: Array, var: Array, around: Callable[[Array], Any]
 ) -> Moments:

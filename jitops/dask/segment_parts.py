@@ -14,11 +14,11 @@ from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.loops.long_integers import deviations
 from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
     Moments,
-    deviations,
     finished,
     merge_extrema,
     merge_moments,

@@ -17,10 +17,10 @@ from jitops._core import tree
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.loops.long_integers import deviations
 from jitops.dask.arguments import Shape
 from jitops.dask.merges import (
     Extremum,
-    deviations,
     merge_extrema,
     merge_moments,
     moments_from,

@@ -14,9 +14,10 @@ from jitops._core.arrays.kinds import Array, array_module, as_array
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, require_broadcast
 from jitops._core.loops.axes import reduction
+from jitops._core.loops.long_integers import deviations
 from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, meta_like
 from jitops.dask.graph import Graph
-from jitops.dask.merges import Moments, deviations, finished, merge_moments, moments_from
+from jitops.dask.merges import Moments, finished, merge_moments, moments_from
 from jitops.stats.variance import kept_moments
 
 

@@ -23,6 +23,7 @@ from jitops._core.checks import (
     require_last_axis,
 )
 from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.exponential_sums import LOG_TOTAL, scaled_softmax, top_and, top_and_total
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
@@ -30,8 +31,9 @@ from jitops._core.loops.index import Each
 from jitops._core.loops.row_steps import row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import below, log_probability, log_total
+from jitops._core.rules.scalar import masked
 from jitops.autodiff.primitive import primitive
-from jitops.autodiff.weighted import reduce
+from jitops.autodiff.weighted import defused, reduce
 from jitops.scatter import gather, scatter_sub
 from jitops.stats import log_softmax, softmax
 
@@ -88,7 +90,7 @@ def _subtract_at_ids(row: Any, out: Any, ids: Any, g: Any) -> None:
 def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array, *, unknown: Array) -> Array:
     if is_recorded(g, x):
         key = array_module(ids).arange(len(ids)), ids
-        return scatter_sub(g[:, None] * softmax(x), key, g, mode="drop")
+        return scatter_sub(g[:, None] * softmax(defused(x, g, -math.inf)), key, g, mode="drop")
     gradient = scaled_softmax(x, g[:, None], (1,))
     _subtract_at_ids.run(len(x), 4, gradient, dense(ids), dense(g))
     return gradient
@@ -133,10 +135,18 @@ def _of_probabilities(x: Array, shares: Array) -> Array:
     return fold_over(_EXPECTED_SURPRISE, (1,), x.dtype, *operands)[0].ravel()
 
 
-_of_probabilities.defvjp(
-    lambda g, out, x, shares: g[:, None] * (softmax(x) * shares.sum(1, keepdims=True) - shares),
-    lambda g, out, x, shares: -g[:, None] * log_softmax(x),
-)
+@_of_probabilities.defvjp_joint
+def _of_probabilities_rule(needed: Any, g: Array, out: Array, x: Array, shares: Array) -> Any:
+    if is_recorded(g, x, shares):
+        x, shares = defused(x, g, -math.inf), defused(shares, g)
+    by_x = needed[0] and _weighted(g, softmax(x) * shares.sum(1, keepdims=True) - shares)
+    return by_x, needed[1] and _weighted(-g, log_softmax(x))
+
+
+def _weighted(g: Array, rows: Array) -> Array:
+    if is_recorded(g, rows):
+        return masked(g[:, None], rows)
+    return map_rule(masked, rows.shape, rows.dtype, g[:, None], rows)
 
 
 @op("predictions", "targets", "weights")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from jitops._core.arrays.dtypes import as_float, cast
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.calls.op import op
 from jitops._core.checks import require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
-from jitops.autodiff.weighted import Loss, evaluate
+from jitops.autodiff.weighted import Loss, defused, evaluate
 from jitops.boxes import box_iou
 
 
@@ -55,5 +55,7 @@ def box_iou_loss(
         raise ValueError(f"predictions must have shape (..., 4), got {predictions.shape}")
     require_shape("targets", targets, predictions.shape, "predictions")
     boxes = as_float(predictions)
+    if is_recorded(boxes, targets):
+        boxes, targets = defused(boxes, weights), defused(targets, weights)
     overlap = box_iou(boxes, cast(targets, boxes.dtype), metric=metric, aligned=True)
     return evaluate(_SHORTFALL, overlap, boxes.dtype.type(0), weights, reduction)

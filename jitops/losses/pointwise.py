@@ -82,6 +82,8 @@ def log_loss(
 
     .. math:: -t \ln(p + \epsilon) - (1 - t) \ln(1 - p + \epsilon)
 
+    A negative target counts as 0, so the labels may also be -1 and 1.
+
     Parameters
     ----------
     predictions, targets, weights, reduction
@@ -104,6 +106,8 @@ def logistic(
     r"""Binary cross-entropy of logits, for targets in [0, 1]. It is finite for finite logits.
 
     .. math:: \ln(1 + e^p) - t p
+
+    A negative target counts as 0, so the labels may also be -1 and 1.
 
     Parameters
     ----------

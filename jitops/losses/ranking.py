@@ -7,16 +7,16 @@ import math
 import numpy as np
 
 from jitops._core.arrays.dtypes import as_float, cast
-from jitops._core.arrays.kinds import Array, array_module, as_array
+from jitops._core.arrays.kinds import Array, array_module, as_array, is_recorded
 from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_finite, one_of, require_last_axis, require_shape
 from jitops._core.rules.scalar import sigmoid
-from jitops.autodiff.weighted import reduce
+from jitops.autodiff.scans import exact_log_scan
+from jitops.autodiff.weighted import defused, reduce
 from jitops.losses.cross_entropy import softmax_cross_entropy
 from jitops.scatter import gather
-from jitops.stats import logcumsumexp
 
 
 @op("anchors", "positives")
@@ -88,7 +88,8 @@ def softmax_triplet(
     require_shape("positive", positive, anchor.shape, "anchor")
     require_shape("negative", negative, anchor.shape, "anchor")
     one_of("p", p, (1, 2))
-    anchor = as_float(anchor)
+    rows = as_float(anchor), positive, negative
+    anchor, positive, negative = [defused(x, weights) for x in rows] if is_recorded(*rows) else rows
     ratio = sigmoid(_distance(anchor, positive, p=p) - _distance(anchor, negative, p=p))
     return reduce(cast(ratio * ratio, anchor.dtype), weights, reduction)
 
@@ -130,10 +131,12 @@ def list_mle(
     require_shape("targets", targets, predictions.shape, "predictions")
     shape, order = predictions.shape, best_first(targets)
     lists = array_module(order).arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    scores = as_float(predictions)
+    if is_recorded(scores):
+        scores = defused(scores, weights, -math.inf)
     # No index is out of range, and this mode does not wait to find that out.
-    scores = gather(
-        as_float(predictions).reshape(lists.size, shape[-1]), (lists, order), mode="drop"
-    )
+    scores = gather(scores.reshape(lists.size, shape[-1]), (lists, order), mode="drop")
     real = scores != -math.inf
-    terms = np.where(real, logcumsumexp(scores, reverse=True), 0) - np.where(real, scores, 0)
+    sums, residue = exact_log_scan(scores, axes=(len(shape) - 1,), reverse=True, exclusive=False)
+    terms = np.where(real, sums, 0) - np.where(real, scores, 0) + np.where(real, residue, 0)
     return reduce(terms.sum(-1), weights, reduction)

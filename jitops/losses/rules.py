@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from jitops._core.jit.compile import rule
-from jitops._core.rules.scalar import clamp, exp, like, log, log1p, masked, select, sigmoid
+from jitops._core.rules.scalar import clamp, exp, like, log, log1p, masked, select
 
 __all__ = ["hinge", "huber", "log_loss", "logistic", "poisson", "smooth_hinge", "squared_error"]
 
@@ -42,8 +42,13 @@ def huber_slopes(prediction: float, target: float, delta: float) -> tuple[float,
 
 
 @rule
-def log_loss(prediction: float, target: float, eps: float = 1e-7) -> float:
-    """Binary cross-entropy of a probability, with `eps` added inside each logarithm."""
+def _label(target: float) -> float:
+    """A negative label, as in the convention of -1 and 1, means 0."""
+    return select(target < 0, like(target, 0), target)
+
+
+@rule
+def bare_log_loss(prediction: float, target: float, eps: float) -> float:
     one, tiny = like(prediction, 1), like(prediction, eps)
     return -masked(target, log(prediction + tiny)) - masked(
         one - target, log(one - prediction + tiny)
@@ -51,22 +56,48 @@ def log_loss(prediction: float, target: float, eps: float = 1e-7) -> float:
 
 
 @rule
-def log_loss_slopes(prediction: float, target: float, eps: float) -> tuple[float, float]:
+def bare_log_loss_slopes(prediction: float, target: float, eps: float) -> tuple[float, float]:
     one = like(prediction, 1)
     yes, no = prediction + eps, one - prediction + eps
     return masked(one - target, one / no) - masked(target, one / yes), log(no) - log(yes)
 
 
 @rule
-def logistic(prediction: float, target: float) -> float:
-    """Binary cross-entropy of a logit."""
+def log_loss(prediction: float, target: float, eps: float = 1e-7) -> float:
+    """Binary cross-entropy of a probability, with `eps` added inside each logarithm."""
+    return bare_log_loss(prediction, _label(target), eps)
+
+
+@rule
+def log_loss_slopes(prediction: float, target: float, eps: float) -> tuple[float, float]:
+    slope, by_label = bare_log_loss_slopes(prediction, _label(target), eps)
+    return slope, select(target < 0, like(slope, 0), by_label)
+
+
+@rule
+def bare_logistic(prediction: float, target: float) -> float:
     wrong = select(prediction > 0, like(prediction, 1) - target, target)
     return masked(wrong, abs(prediction)) + log1p(exp(-abs(prediction)))
 
 
 @rule
+def bare_logistic_slopes(prediction: float, target: float) -> tuple[float, float]:
+    # From the nearer end, since a sigmoid close to 1 has lost its tail.
+    one, small = like(prediction, 1), exp(select(prediction > 0, -prediction, prediction))
+    tail = small / (one + small)
+    return select(prediction > 0, (one - target) - tail, tail - target), -prediction
+
+
+@rule
+def logistic(prediction: float, target: float) -> float:
+    """Binary cross-entropy of a logit."""
+    return bare_logistic(prediction, _label(target))
+
+
+@rule
 def logistic_slopes(prediction: float, target: float) -> tuple[float, float]:
-    return sigmoid(prediction) - target, -prediction
+    slope, by_label = bare_logistic_slopes(prediction, _label(target))
+    return slope, select(target < 0, like(slope, 0), by_label)
 
 
 @rule

@@ -10,6 +10,7 @@ from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.op import op
 from jitops.autodiff import primitive
+from jitops.autodiff.reductions import total
 from jitops.nn.layers import promoted
 from jitops.nn.patches import Window, fold, unfold
 
@@ -57,7 +58,7 @@ def _filtered_rule(
     return (
         needed[0] and _to_patches(rows, weight, g.shape, groups),
         needed[1] and (rows @ _matrices(patches, groups, 3).mT).reshape(weight.shape),
-        needed[2] and rows.sum(-1).reshape(bias.shape),
+        needed[2] and total(rows, -1).reshape(bias.shape),
     )
 
 
@@ -76,7 +77,7 @@ def _spread_rule(
     return (
         needed[0] and _filtered(patches, weight, None, groups=groups),
         needed[1] and (_by_channel(x, groups) @ columns.mT).reshape(weight.shape),
-        needed[2] and g.sum((0, 2, 3)).reshape(bias.shape),
+        needed[2] and total(g, (0, 2, 3)).reshape(bias.shape),
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.calls.transfer import duplicate, moved
+from jitops._core.interrupts import uninterrupted
 from jitops.autodiff.variable import plain
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter, branch
@@ -95,6 +96,7 @@ def _planned_write(path: str, member: Any, value: Any) -> Callable[[], None]:
     return partial(member._assign, value)
 
 
+@uninterrupted
 def write_all(name: str, values: Mapping[str, Any], members: dict[str, Any]) -> None:
     """Write `values` to the `members` at the same paths, or raise with nothing changed."""
     optional = (np.random.Generator, Summary)

@@ -180,6 +180,10 @@ class Module:
         for parameter in self.parameters():
             parameter.grad = None
 
+    def zero_grad(self) -> None:
+        """`zero_grads`, in torch's spelling."""
+        self.zero_grads()
+
     def train(self, mode: bool = True) -> Self:
         """Set `training` here and, through their own `train`, in all children. Return self."""
         self.training = as_bool("mode", mode)

@@ -13,12 +13,14 @@ from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.transfer import duplicate
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, as_real
+from jitops._core.interrupts import uninterrupted
 from jitops.checkpoint.protocol import overwrite
 from jitops.nn.layers import constant, shape_of
 from jitops.nn.module import Module
 from jitops.stats import batch_norm, layer_norm, moments
 
 
+@uninterrupted
 @op(x=Role.CONSTANT, running_mean=Role.OUT, running_var=Role.OUT)
 def _track(x: Array, running_mean: Array, running_var: Array, axis: int, share: float) -> None:
     mean, var = moments(x, (*range(axis), *range(axis + 1, x.ndim)), correction=1)

@@ -16,6 +16,7 @@ from jitops._core.arrays.kinds import Array, array_module, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff import primitive, vjp
+from jitops.autodiff.reductions import total
 from jitops.nn.gates import advance, retreat, run_step
 
 Steps = tuple[tuple[int, int], ...]
@@ -73,7 +74,7 @@ def _recur_rule(needed: Any, g: Any, out: Any, *args: Array, steps: Steps, kept:
         d_gates @ w_ih if needed[0] else None,
         d_gates.T @ x if needed[1] else None,
         d_gates.T @ old_h if needed[2] else None,
-        d_gates.sum(0) if needed[3] else None,
+        total(d_gates, 0) if needed[3] else None,
         dh,
         dc,
     )

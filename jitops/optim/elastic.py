@@ -7,6 +7,7 @@ from typing import Any
 from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.updates import Pair, apply_all
 from jitops._core.checks import as_int, as_real
+from jitops._core.interrupts import uninterrupted
 from jitops._core.loops.index import Each
 from jitops.checkpoint.protocol import require_keys
 from jitops.optim.paths import distinct
@@ -19,6 +20,7 @@ def _pull(i: int, x: Array, center: Array, alpha: float) -> None:
     center[i] += move
 
 
+@uninterrupted
 def elastic_average(
     params: Any, center: Any, alpha: float | None = None, *, period: int = 10, num_workers: int = 1
 ) -> None:

@@ -12,12 +12,15 @@ import numpy as np
 
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.gpu_interop import refuse_capture
-from jitops._core.arrays.kinds import Array, array_module, detach, device_of
+from jitops._core.arrays.kinds import Array, array_module, detach, device_of, holds_floats
 from jitops._core.calls.transfer import duplicate, moved
 from jitops._core.calls.updates import Pair
-from jitops._core.checks import as_finite, as_positive
+from jitops._core.checks import as_bool, as_finite, as_positive
+from jitops._core.interrupts import uninterrupted
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import sum_rule
+from jitops.autodiff.tape import Leaf
+from jitops.autodiff.variable import source_of
 from jitops.checkpoint import protocol
 from jitops.nn.parameter import Parameter
 from jitops.optim.paths import by_path, distinct
@@ -32,6 +35,18 @@ def as_rate(name: str, rate: Any) -> Rate:
 
 def rate_at(name: str, rate: Rate, step: int) -> float:
     return as_finite(f"{name}({step})", rate(step), 0) if callable(rate) else rate
+
+
+def _require_leaf(path: str, param: Any) -> None:
+    if source := source_of(param):
+        is_leaf = isinstance(source[0], Leaf)
+    else:
+        is_leaf = getattr(param, "is_leaf", True) or param.retains_grad
+    if not is_leaf:
+        raise ValueError(
+            f"parameter {path!r} was computed from another, so it never gets a gradient: train "
+            "that one, or make a new parameter from jitops.stop_gradient of this"
+        )
 
 
 @rule
@@ -69,8 +84,14 @@ class Optimizer(abc.ABC):
     ) -> None:
         # Containers are searched at each step, which finds the parameters that are added later.
         self._params = list(params) if isinstance(params, Iterator | type({}.values())) else params
-        if not distinct("params", self._params) and not hasattr(params, "named_parameters"):
-            raise ValueError("params must hold at least one parameter, got none")
+        found = distinct("params", self._params)
+        for path, param in found.items():
+            _require_leaf(path, param)
+        if not hasattr(params, "named_parameters"):
+            if not found:
+                raise ValueError("params must hold at least one parameter, got none")
+            if not any(isinstance(x, Parameter) or holds_floats(x) for x in found.values()):
+                raise TypeError("params must hold at least one array of floats, got none")
         self.lr = lr
         self._clip_norm = None if clip_norm is None else as_positive("clip_norm", clip_norm)
         self._slot_names = slot_names
@@ -102,14 +123,25 @@ class Optimizer(abc.ABC):
             if hasattr(param, "grad"):
                 param.grad = None
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """`zero_grads`, in torch's spelling. Without `set_to_none`, gradients become zeros."""
+        if as_bool("set_to_none", set_to_none):
+            return self.zero_grads()
+        for path, param in distinct("params", self._params).items():
+            if getattr(param, "grad", None) is not None:
+                protocol.overwrite(_NAMES[1].format(path), param.grad, np.zeros(()))
+
+    @uninterrupted
     def step(self, grads: Any = None) -> None:
         """Update each parameter that has a gradient. If it raises, nothing has changed.
+
+        Ctrl-C takes effect after the step.
 
         Parameters
         ----------
         grads : array, or nested lists and dicts of arrays, optional
-            Gradients nested like `params`, as `jitops.grad` returns them. By default each
-            parameter's ``grad`` is used.
+            Gradients nested like `params`, as `jitops.grad` returns them. Those of an array that is
+            there twice are added. By default each parameter's ``grad`` is used.
         """
         pairs, rate = self._pairs(grads), self.current_lr
         for device in {pair.device for pair in pairs.values()}:
@@ -126,13 +158,16 @@ class Optimizer(abc.ABC):
             found = by_path("grads", grads)
             given = {path: g for path, g in found.items() if path in params or g is not None}
             if given.keys() != params.keys():
+                self._add_tied(params, given)
                 protocol.require_keys("grads", given, params)
         for path, param in params.items():
             try:
                 grad = param.grad if given is None else detach(given[path])
             except AttributeError:
                 raise TypeError("grads must be given where params holds plain arrays") from None
-            if grad is not None:
+            if grad is None:
+                _require_leaf(path, param)
+            else:
                 pair = pairs[path] = Pair(detach(param), grad, _NAMES, path, False)
                 slots = self._slots.get(path)
                 if slots and slots.shape != pair.shape and slots.arrays:
@@ -141,6 +176,19 @@ class Optimizer(abc.ABC):
                         f"got shape {pair.shape}"
                     )
         return pairs
+
+    def _add_tied(self, params: dict[str, Any], given: dict[str, Any]) -> None:
+        """Move each gradient `given` for a later path of an array to its first."""
+        first = {id(param): path for path, param in params.items()}
+        for path, param in by_path("params", self._params).items():
+            if path in given and (home := first.get(id(param), path)) != path:
+                mine, theirs = given.pop(path), given.get(home)
+                if theirs is None or (mine is theirs is getattr(param, "grad", None)):
+                    given[home] = mine  # a `grad` is the sum already
+                else:  # each is checked before they can broadcast
+                    for where, grad in ((home, theirs), (path, mine)):
+                        Pair(detach(param), detach(grad), _NAMES, where, False)
+                    given[home] = detach(mine) + detach(theirs)
 
     def _next_slots(self, pairs: dict[str, Pair]) -> list[tuple[Pair, Slots]]:
         """Each parameter's state, counted one step on. It follows the parameter's device."""
@@ -201,6 +249,7 @@ class Optimizer(abc.ABC):
             "params": params,
         }
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` returned, from any device.
 

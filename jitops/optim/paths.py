@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jitops._core import tree
 from jitops._core.arrays.kinds import kind_of
 
 
+def _is_setting(x: Any) -> bool:
+    return isinstance(x, str | int) or inspect.isroutine(x) or isinstance(x, np.ufunc)
+
+
 def _items(name: str, node: Any, path: str) -> Iterable[tuple[Any, Any]]:
-    if isinstance(node, (list, tuple)):
+    if (form := tree.FORMS[type(node)]) is tree.SEQUENCE:
         return enumerate(node)
     if hasattr(node, "named_parameters"):
         return node.named_parameters()
     if isinstance(node, Mapping):
         return node.items()
+    if form is tree.RECORD:  # which may hold settings too
+        return [(key, None if _is_setting(x) else x) for key, x in tree.items(node)]
     raise TypeError(
-        f"{name} must be a module, an array, or a dict or list of them, got "
+        f"{name} must be a module, an array, or a dict, list or dataclass of them, got "
         f"{type(node).__name__}{f' at {path!r}' if path else ''}"
     )
 
@@ -34,20 +42,20 @@ def _collect(name: str, items: Any, prefix: str, found: dict[str, Any]) -> None:
             found[path] = item
 
 
-def by_path(name: str, tree: Any) -> dict[str, Any]:
+def by_path(name: str, root: Any) -> dict[str, Any]:
     """The arrays in a module, or in nested dicts and lists of modules and arrays, by dotted path.
 
     None is a leaf too.
     """
     found: dict[str, Any] = {}
-    _collect(name, (("", tree),), "", found)
+    _collect(name, (("", root),), "", found)
     return found
 
 
-def distinct(name: str, tree: Any) -> dict[str, Any]:
+def distinct(name: str, root: Any) -> dict[str, Any]:
     """`by_path` without None, and with each shared array once, under its first path."""
     first, seen = {}, {id(None)}
-    for path, leaf in by_path(name, tree).items():
+    for path, leaf in by_path(name, root).items():
         if id(leaf) not in seen:
             seen.add(id(leaf))
             first[path] = leaf

@@ -14,6 +14,7 @@ from jitops._core.calls.transfer import moved
 from jitops._core.calls.updates import Pair, apply_all
 from jitops._core.checks import as_bool, as_int
 from jitops._core.devices import CPU
+from jitops._core.interrupts import uninterrupted
 from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
 from jitops.checkpoint import protocol
@@ -185,6 +186,7 @@ class YellowFin(Optimizer):
         tuner = dataclasses.asdict(self._tuner)
         return {**super().state_dict(), "tuner": tuner, "window": self._window.copy()}
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` returned, or raise `ValueError` with nothing changed."""
         protocol.require_keys("state", state, ("tuner", "window"), ("steps", "lr", "params"))

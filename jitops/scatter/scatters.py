@@ -18,7 +18,9 @@ from jitops.scatter.values import as_element, as_values, rounded
 
 _INDICES = Role.CONSTANT | Role.TUPLE | Role.NUMBER
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
-_scatter_op = op(target=Role.INPLACE | Role.KEEP_HALF, indices=_INDICES, updates=Role.NUMBER)
+_scatter_op = op(
+    target=Role.INPLACE | Role.KEEP_HALF, indices=_INDICES, updates=Role.NUMBER | Role.STORED
+)
 
 
 def _scatter(
@@ -39,7 +41,8 @@ def _scatter(
     slots = resolve("indices", indices, target.shape, axis, mode, target)
     slots.deterministic = as_bool("deterministic", deterministic)
     working = _SINGLE if dtype == _HALF else dtype
-    updates = as_values("updates", updates, target, slots.items_shape, working)
+    modular = combine in (ADD, SUB, MUL)
+    updates = as_values("updates", updates, target, slots.items_shape, working, modular)
     if as_bool("inplace", inplace):
         fold_in_place(target, updates, slots, combine)
         return target

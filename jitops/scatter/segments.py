@@ -13,10 +13,11 @@ from jitops._core.calls.boundary import Role
 from jitops._core.calls.indices import as_ids, largest
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axis, as_bool, as_finite, as_int, require_integers
+from jitops._core.loops.long_integers import deviations, may_round
 from jitops.scatter.kernels.accumulate import counts
 from jitops.scatter.kernels.combine import ADD, MAX, MIN, MUL, Combine, identity
 from jitops.scatter.kernels.summaries import ARGMAX, ARGMIN, LOGSUMEXP, MEAN, VARIANCE, Summary
-from jitops.scatter.primitives import segment, softmax, summarize
+from jitops.scatter.primitives import gather, segment, softmax, summarize
 from jitops.scatter.slots import Slots, resolve
 from jitops.scatter.values import as_element
 
@@ -294,6 +295,8 @@ def segment_var(
     array([0.  ,  nan, 2.25])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
+    if may_round(data):
+        data = deviations(data, gather(_summarized(data, slots, MEAN, 0), slots=slots))
     return _summarized(data, slots, VARIANCE, fill_value, as_finite("correction", correction, 0))
 
 

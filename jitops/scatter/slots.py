@@ -52,6 +52,11 @@ class Slots:
         found = _dimensions(table, axis, stop, shape)
         self.before, self.dims, self.after, self.outer, self.n, self.inner, self.items_shape = found
 
+    @property
+    def arrays(self) -> list[Array]:
+        """What the tape must find unchanged."""
+        return [self.ids]
+
     def check(self) -> None:
         """Raise `IndexError` if ``mode="raise"`` forbids one of the ids.
 

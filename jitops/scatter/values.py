@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.adoption import WrittenOut
 from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array
@@ -35,8 +36,18 @@ def as_element(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
     raise ValueError(f"{name} must be a value that {dtype} can hold, got {value!r}")
 
 
-def as_values(name: str, values: Any, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """`values`, a number or an array that broadcasts to `shape`, as an array of `dtype`."""
+def as_values(
+    name: str, values: Any, like: Array, shape: tuple[int, ...], dtype: Any, modular: bool = False
+) -> Array:
+    """`values`, a number or an array that broadcasts to `shape`, as an array of `dtype`.
+
+    Integers in a list must fit it. For `modular` arithmetic their size must, whatever their sign.
+    """
+    if type(values) is WrittenOut:
+        for end in values.ends if dtype.kind in "iu" else ():
+            if not (modular and abs(end) < 256**dtype.itemsize):
+                as_element(name, end, dtype)
+        values = values.array
     if type(values) in (bool, int, float):
         return filled(like, (), as_element(name, values, dtype), dtype)
     require_broadcast(name, values.shape, shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,39 @@ def _evaluate(step: Array, schedule: Schedule) -> Array:
     return cast(schedule._over(wide), float_dtype(step.dtype))
 
 
-@dataclass(frozen=True)
-class Formula(Schedule):
+class _Frozen(Schedule):
+    """A schedule that is its slots."""
+
+    __slots__: tuple[str, ...] = ()
+    # torch's LambdaLR saves a callable's `__dict__` as its state, and loads into that.
+    __dict__ = property(lambda self: {})
+
+    def __init__(self, *values: Any) -> None:
+        self.__setstate__(dict(zip(self.__slots__, values, strict=True)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__slots__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise FrozenInstanceError(f"a schedule cannot be changed, got a new {name}")
+
+    __delattr__ = __setattr__
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other.__getstate__() == self.__getstate__()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.__getstate__().values()))
+
+
+class Formula(_Frozen):
     """A rule from `jitops.rules` and its arguments after the step."""
 
+    __slots__ = ("rule", "arguments")  # noqa: RUF023
     rule: Callable[..., float]
     arguments: tuple[Any, ...]
 
@@ -72,10 +101,10 @@ class Formula(Schedule):
         return f"{self.rule.__name__}({', '.join(f'{name}={value}' for name, value in named)})"
 
 
-@dataclass(frozen=True)
-class Joined(Schedule):
+class Joined(_Frozen):
     """`first` until `boundary`, then `rest`, counted from there."""
 
+    __slots__ = ("first", "boundary", "rest")  # noqa: RUF023
     first: Schedule
     boundary: int
     rest: Schedule
@@ -86,3 +115,6 @@ class Joined(Schedule):
     def _over(self, steps: Array) -> Array:
         later = self.rest._over(as_array(np.maximum(steps, self.boundary) - self.boundary))
         return np.where(steps < self.boundary, self.first._over(steps), later)
+
+    def __repr__(self) -> str:
+        return f"Joined(first={self.first}, boundary={self.boundary}, rest={self.rest})"

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.checks import as_positive, as_real
+from jitops._core.interrupts import uninterrupted
 from jitops.scatter import gather, segment_sum
 from jitops.scatter.values import as_values
 from jitops.state.base import VALUES, Buffer, as_dtype, as_indices, as_rows, as_shape, take
@@ -63,6 +64,7 @@ class SparseMovingAverage(Buffer):
         rate = math.log(self.decay) if self.decay else -math.inf
         return np.where(steps == 1, 1.0, math.expm1(rate) / np.expm1(rate * steps))
 
+    @uninterrupted
     def update(self, rows: Array, values: Array) -> None:
         """Average `values`, which broadcast to ``rows.shape + shape[1:]``, into `rows`.
 

@@ -15,12 +15,14 @@ from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.indices import require_in_range
 from jitops._core.calls.transfer import moved
 from jitops._core.checks import as_int, require_integers
+from jitops._core.interrupts import uninterrupted
 from jitops.checkpoint import protocol
 
 # Plain ints: testing an enum member costs several times as much.
 CONSTANT, AS_STORED = int(Role.CONSTANT), int(Role.KEEP_HALF)
-ARRAYS = int(Role.CONSTANT | Role.KEEP_HALF)  # the role of what is stored
-VALUES = int(ARRAYS | Role.NUMBER)
+ARRAYS = int(Role.CONSTANT | Role.KEEP_HALF)
+STORED = int(ARRAYS | Role.STORED)  # for `as_values`
+VALUES = int(STORED | Role.NUMBER)
 
 
 def as_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -118,6 +120,7 @@ class Buffer:
         """Return a copy of the whole state, as NumPy or CuPy arrays by name."""
         return protocol.snapshot(self._state)
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in the `state_dict` of a buffer of the same sizes, from any device.
 

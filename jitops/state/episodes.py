@@ -10,10 +10,10 @@ from jitops._core import tree
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.calls.boundary import Boundary
 from jitops._core.checks import as_int, require_broadcast, require_integers
+from jitops._core.interrupts import uninterrupted
 from jitops.scatter import gather
 from jitops.scatter.values import as_values
-from jitops.state.base import ARRAYS, Buffer, as_rows, require_distinct, require_shape, take
-from jitops.state.rows import matched
+from jitops.state.base import ARRAYS, STORED, Buffer, as_rows, require_distinct, require_shape, take
 
 
 class EpisodeBuffer(Buffer):
@@ -83,28 +83,30 @@ class EpisodeBuffer(Buffer):
             converted.append(as_values(name, x, stored, x.shape, stored.dtype))
         return converted
 
+    @uninterrupted
     def append(self, steps: Any, rows: Any = None) -> None:
         """Add one step to each of the distinct `rows`.
 
         `steps` is nested like the template, with a leading axis for the rows.
         """
-        named = list(matched(self._structure, steps, "steps"))
+        named = tree.matched(self._structure, steps, "steps")
         with self._crossing(*named, rows=rows) as boundary:
             index = self._rows(boundary, rows, distinct=True)
-            named = [(name, take(boundary, name, x, ARRAYS)) for name, x in named]
+            named = [(name, take(boundary, name, x, STORED)) for name, x in named]
             values, ends = self._converted(named, index.shape), self._lengths[index]
             self._require_room("steps", int(ends.max()) + 1 if ends.size else 0)
             for stored, value in zip(self._steps, values, strict=True):
                 stored[index, ends] = value
             self._lengths[index] = ends + 1
 
+    @uninterrupted
     def replace(self, episodes: Any, lengths: Array, rows: Any = None) -> None:
         """Overwrite the distinct `rows` with whole episodes, such as `read` returns.
 
         `episodes` is nested like the template, with leading axes for the rows and for time. Steps
         from an episode's entry in `lengths` on are ignored.
         """
-        named = list(matched(self._structure, episodes, "episodes"))
+        named = tree.matched(self._structure, episodes, "episodes")
         with self._crossing(*named, lengths=lengths, rows=rows) as boundary:
             index = self._rows(boundary, rows, distinct=True)
             lengths = take(boundary, "lengths", lengths)
@@ -112,7 +114,7 @@ class EpisodeBuffer(Buffer):
             require_broadcast("lengths", lengths.shape, index.shape)
             least, most = (int(lengths.min()), int(lengths.max())) if lengths.size else (0, 0)
             self._require_room("lengths", most)
-            named = [(name, take(boundary, name, x, ARRAYS)) for name, x in named]
+            named = [(name, take(boundary, name, x, STORED)) for name, x in named]
             time = next((x.shape[index.ndim] for _, x in named if x.ndim > index.ndim), most)
             values = self._converted(named, (*index.shape, time))
             if least < 0 or most > time:
@@ -132,6 +134,7 @@ class EpisodeBuffer(Buffer):
         for stored in (*self._steps, self._lengths):
             stored[index] = 0
 
+    @uninterrupted
     def clear(self, rows: Any = None) -> None:
         """Empty the episodes in `rows`."""
         with self._crossing(rows=rows) as boundary:

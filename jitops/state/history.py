@@ -8,10 +8,11 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.checks import as_int
+from jitops._core.interrupts import uninterrupted
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import (
-    ARRAYS,
+    STORED,
     Buffer,
     as_dtype,
     as_rows,
@@ -65,20 +66,22 @@ class FrameHistory(Buffer):
 
     def _converted(self, frames: Array, shape: tuple[int, ...]) -> Array:
         require_shape("frames", frames, shape)
-        return as_values("frames", frames, frames, shape, self._frames.dtype)
+        return as_values("frames", frames, self._frames, shape, self._frames.dtype)
 
+    @uninterrupted
     def push(self, frames: Array, rows: Any = None) -> None:
         """Replace the oldest frame of each of the distinct `rows` with one of `frames`."""
         with self._crossing(frames=frames, rows=rows) as boundary:
             index = as_rows(boundary, rows, self.batch, self._frames)
             if rows is not None:
                 require_distinct(index)
-            frames = take(boundary, "frames", frames, ARRAYS)
+            frames = take(boundary, "frames", frames, STORED)
             frames = self._converted(frames, index.shape + self.frame_shape)
             oldest = self._oldest[index]
             self._frames[index, oldest] = frames
             self._oldest[index] = (oldest + 1) % self.length
 
+    @uninterrupted
     def reset(self, frames: Array, rows: Any = None) -> None:
         """Start `rows` afresh.
 
@@ -87,7 +90,7 @@ class FrameHistory(Buffer):
         """
         with self._crossing(frames=frames, rows=rows) as boundary:
             index = as_rows(boundary, rows, self.batch, self._frames)
-            frames = take(boundary, "frames", frames, ARRAYS)
+            frames = take(boundary, "frames", frames, STORED)
             count = (self.length,) if frames.ndim > index.ndim + len(self.frame_shape) else ()
             frames = self._converted(frames, index.shape + count + self.frame_shape)
             frames = frames.reshape(index.shape + (count or (1,)) + self.frame_shape)

@@ -12,6 +12,7 @@ from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.arrays.randomness import generator
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.checks import as_finite, as_int, as_positive, one_of
+from jitops._core.interrupts import uninterrupted
 from jitops.scatter import scatter_update, segment_sum
 from jitops.state.base import CONSTANT, Buffer, as_dtype, as_indices, require_shape, take
 from jitops.state.rows import require_finite
@@ -176,6 +177,7 @@ class KeyValueMemory(Buffer):
         youth[in_use] = np.inf
         return np.argsort(youth[:-1], kind="stable")
 
+    @uninterrupted
     def update(self, queries: Array, labels: Array) -> None:
         """Remember a batch of at most `size` examples.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,32 +10,16 @@ from jitops._core.arrays.kinds import Array, kind_of
 from jitops._core.arrays.layout import may_overlap
 from jitops._core.calls.boundary import Boundary
 from jitops._core.calls.op import eagerly
-from jitops._core.tree import map_leaves, named_leaves
+from jitops._core.interrupts import uninterrupted
+from jitops._core.tree import map_leaves, matched, named_leaves
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import ARRAYS, AS_STORED, VALUES, as_rows, take
 
 
-def matched(tree: Any, values: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """The named part of `values` for each leaf of `tree`. There, a list stands for an array."""
-    if isinstance(tree, dict):
-        if not isinstance(values, dict) or values.keys() != tree.keys():
-            got = list(values) if isinstance(values, dict) else type(values).__name__
-            raise ValueError(f"{name} must be a dict with the keys {list(tree)}, got {got}")
-        for key, item in tree.items():
-            yield from matched(item, values[key], f"{name}[{key!r}]")
-    elif isinstance(tree, list | tuple):
-        if not isinstance(values, list | tuple) or len(values) != len(tree):
-            got_items = len(values) if isinstance(values, list | tuple) else type(values).__name__
-            raise ValueError(f"{name} must be a list or tuple of {len(tree)}, got {got_items}")
-        for i, item in enumerate(tree):
-            yield from matched(item, values[i], f"{name}[{i}]")
-    else:
-        yield name, values
-
-
+@uninterrupted
 def _assign(tree: Any, values: Any, rows: Any) -> None:
-    named, given = named_leaves(tree, "tree"), list(matched(tree, values, "values"))
+    named, given = named_leaves(tree, "tree"), matched(tree, values, "values")
     with Boundary([*named, *given, ("rows", rows)]) as boundary:
         targets = [boundary.take_written(name, x, AS_STORED) for name, x in named]
         if boundary.differentiated:

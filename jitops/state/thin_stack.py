@@ -19,13 +19,13 @@ from jitops._core.calls.op import eagerly
 from jitops._core.checks import require_broadcast
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
-from jitops.autodiff.tape import Leaf, overwrites
+from jitops.autodiff.stale import successions
 from jitops.autodiff.variable import recording, source_of
 from jitops.scatter import gather, scatter_add, scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import AS_STORED, as_indices, take
 
-_VALUES = int(Role.NUMBER | Role.KEEP_HALF)
+_VALUES = int(Role.NUMBER | Role.KEEP_HALF | Role.STORED)
 _consumed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -64,7 +64,7 @@ def _copied(stack: Array) -> Array:
     return stack.copy()
 
 
-overwrites.ops |= {_read, _written, _copied}
+successions.ops |= {_read, _written, _copied}
 _WRITER = (
     "thin_stack_set has overwritten: until its last write, read a stack only with thin_stack_get"
 )
@@ -80,10 +80,20 @@ def _written_rule(
     return needed[0] and step.changed(g, scatter_update, 0), of_values
 
 
+def _is_computed(stack: Array) -> bool:
+    """Whether it is a Variable that an op other than these two has made."""
+    node, which = source_of(stack) or (None, 0)
+    return node is not None and (node.primitive, which) not in (
+        (None, 0),
+        (_written, 0),
+        (_read, 1),
+    )
+
+
 def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tuple[Array, _Step]:
     """Check a call; return the stack to work on and the step."""
     given = stack
-    if writes and stack is not None:
+    if writes and stack is not None and not _is_computed(stack):
         stack = boundary.take_written("stack", stack, AS_STORED)
     else:
         stack = take(boundary, "stack", stack, AS_STORED)
@@ -99,11 +109,10 @@ def _begin(boundary: Boundary, stack: Array, index: Array, writes: bool) -> tupl
     index = as_indices("index", take(boundary, "index", index), stack.shape[1])
     require_broadcast("index", index.shape, stack.shape[:1])
     earlier, source = None, source_of(stack)
-    if source and not isinstance(node := source[0], Leaf):
-        if node.primitive is _written or (node.primitive is _read and source[1] == 1):
-            earlier = (node.options or {}).get("step")
-        else:  # the rule of the op that made it may need its values
-            stack = _copied(stack)
+    if _is_computed(stack):  # the rule of the op that made it may need its values
+        stack = _copied(stack)
+    elif source:
+        earlier = (source[0].options or {}).get("step")
     return stack, _Step((array_module(index).arange(len(stack)), index), earlier)
 
 
@@ -130,7 +139,7 @@ def _set(stack: Array, index: Array, values: Array) -> Array:
         values = as_values("values", values, raw, raw.shape[::2], raw.dtype)
         memory, new = detach(raw), detach(values)
         memory[step.slots] = new.copy() if may_overlap(memory, new) else new
-        overwrites.note(memory, _WRITER, recorded=raw is not memory and recording.get())
+        successions.note(memory, _WRITER, recorded=raw is not memory and recording.get())
         torch_versions.mark_predecessors_written(stack)
         result = _written(raw, values, step=step)
         _consume(stack)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.checks import as_int
+from jitops._core.interrupts import uninterrupted
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import VALUES, Buffer, as_dtype, as_indices, take
@@ -54,6 +55,7 @@ class TopN(Buffer):
         with self._crossing():
             return int(self._present.sum())
 
+    @uninterrupted
     def insert(self, ids: Array, scores: Array) -> None:
         """Set the scores of `ids`, whether higher or lower. Of repeated ids the last wins.
 
@@ -104,6 +106,7 @@ class TopN(Buffer):
             order = np.argsort(-scores, kind="stable")[:n]
             return ids[order], scores[order]
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._listed = None

@@ -16,6 +16,7 @@ from jitops._core.calls.op import eagerly
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
+from jitops._core.interrupts import uninterrupted
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.index import Each
 from jitops._core.rules.moments import merged_variances
@@ -221,6 +222,7 @@ class Summary(Mapping[str, RunningMoments]):
             raise TypeError(f"names must be strings, got {name!r}")
         return self._moments.get(name) or RunningMoments()
 
+    @uninterrupted
     def _commit(self, states: dict[str, Array]) -> None:
         for name, state in states.items():
             self._moments.setdefault(name, self._entry(name))._state = state

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.dtypes import cast, float_dtype
-from jitops._core.arrays.kinds import Array, Traced, array_module, detach
+from jitops._core.arrays.kinds import Array, Traced, array_module, detach, is_recorded
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, common_shape, require_broadcast
@@ -17,6 +17,7 @@ from jitops._core.loops.axes import in_memory_order, reduction, with_ndim
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.fold import fold_over
+from jitops._core.loops.long_integers import deviations, may_round
 from jitops._core.rules.moments import variance_of_sums
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
@@ -87,7 +88,11 @@ def kept_moments(
         require_broadcast("weights", weights.shape, x.shape)
         weights = with_ndim(weights, x.ndim)
     options = {"skip_nan": skip_nan, "correction": correction, "dtype": dtype}
-    return in_memory_order(_weighted_moments, x, weights, axes=axes, **options)
+    if not may_round(x):
+        return in_memory_order(_weighted_moments, x, weights, axes=axes, **options)
+    pivot = np.nan_to_num(weighted_moments(detach(x), detach(weights), axes, False, 0.0, f64)[0])
+    drift, *rest = _weighted_moments(deviations(x, pivot), weights, axes=axes, **options)
+    return cast(pivot + drift, dtype), *rest
 
 
 @op("x", "weights", narrow=("x", None))
@@ -211,6 +216,8 @@ def sufficient_statistics(
         shift = xp.full((), shift, dtype) if isinstance(shift, int | float) else shift.astype(dtype)
         require_broadcast("shift", shift.shape, shape)
         aligned = (shift if shift.shape == shape else np.broadcast_to(shift, shape)).reshape(kept)
+        if may_round(x) and not is_recorded(aligned):
+            x, aligned = deviations(x, aligned), None
     linear, squares = in_memory_order(_shifted_sums, x, aligned, axes=axes)
     return xp.full((), length, np.int64), linear.reshape(shape), squares.reshape(shape), shift
 

@@ -28,6 +28,7 @@ class Case:
     waits: bool = False  # whether it may wait for the GPU
     covers: Callable = lambda *args: True  # whether the reference can answer for these
     label: str = ""
+    long_like: int | None = 0  # the array whose first axis may grow, with all of that length
 
     @property
     def id(self):

@@ -20,6 +20,7 @@ def scatter_row(name):
         functools.partial(reference.scatter, name),
         DROP,
         grad=(0, 2),
+        long_like=1,
         empty=lambda rng: (np.ones((3, 2)), IDS[:0], np.ones((0, 2))),
     )
 

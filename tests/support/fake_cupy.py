@@ -188,7 +188,12 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._host.ctypes.data, device_id=self.device.id, mem=self._host)
+        root = self._host
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        lent = getattr(root.base, "memptr", None)
+        memory = SimpleNamespace(ptr=lent.mem.ptr if lent else root.ctypes.data, host=self._host)
+        return SimpleNamespace(ptr=self._host.ctypes.data, device_id=self.device.id, mem=memory)
 
     @property
     def _c_contiguous(self):

@@ -27,6 +27,7 @@ READY_ON_HOST = NOT_ARRAYS | {ndarray}
 """The types that a CPU variant takes as they are."""
 PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that kernels are compiled for."""
+_MASKED = "must not be a masked array, or hold one: fill it, or select the valid elements"
 _UNSUBCLASSED = ("cupy", "torch", "torch.nn.parameter")
 _JAX_ALIGNMENT = 256  # XLA's kernels count on 16 bytes, and the libraries that it calls on this
 
@@ -43,6 +44,12 @@ class Traced:
     def _is_watched(self) -> bool:
         """Whether an op on it would now be recorded."""
         raise NotImplementedError
+
+
+def require_unmasked(x: ndarray) -> None:
+    """Refuse a subclass, such as astropy's ``Masked``, whose mask hides any element."""
+    if isinstance(mask := getattr(x, "mask", None), ndarray | np.bool_) and mask.any():
+        raise TypeError(_MASKED)
 
 
 class Kind:
@@ -63,6 +70,7 @@ class Kind:
 
     def unwrap(self, x: Array) -> Array:
         """A NumPy or CuPy view of `x`."""
+        require_unmasked(x)
         return np.asarray(x)
 
     def wrap(self, raw: Array, like: Array) -> Array:
@@ -196,6 +204,22 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     return sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
+def _is_watched(x: Array) -> bool:
+    return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+
+def in_dual_level() -> bool:
+    """Whether torch's tensors may have tangents. Asking a tensor takes ten times as long."""
+    return getattr(sys.modules["torch"].autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def has_tangent(x: Array) -> bool:
+    """Whether `x`, a tensor or None, is one of torch's dual tensors."""
+    if not in_dual_level() or x is None or x.is_inference():
+        return False
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 class _Torch(Replayed):
     foreign = True
 
@@ -233,12 +257,12 @@ class _Torch(Replayed):
 
     def locate(self, x: Array) -> tuple[int, Any] | None:
         try:
-            if (device := self.device(x)) == CPU or x.is_neg():
+            if (device := self.device(x)) == CPU or x.is_neg() or in_dual_level():
                 return None
             address, strides = x.data_ptr(), x.stride()
         except (TypeError, RuntimeError):  # the ordinary call says what is wrong with it
             return None
-        key = strides, x.dtype, x.shape, device, address % x.itemsize, self.needs_grad(x)
+        key = strides, x.dtype, x.shape, device, address % x.itemsize, _is_watched(x)
         return (address, key) if address else None
 
     def layout_of(self, x: Array) -> Any:
@@ -270,7 +294,7 @@ class _Torch(Replayed):
         return gpu_interop.torch_stream(device)
 
     def needs_grad(self, x: Array) -> bool:
-        return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
+        return _is_watched(x) or has_tangent(x)
 
     def assign(self, x: Array, values: Array) -> None:
         x.copy_(self.wrap(values, x))
@@ -303,7 +327,12 @@ class _Jax(Kind):
 
     def wrap(self, raw: Array, like: Array) -> Array:
         jax = sys.modules["jax"]
-        raw = raw.astype(jax.dtypes.canonicalize_dtype(raw.dtype), order="C", copy=False)
+        wide, raw = raw, raw.astype(jax.dtypes.canonicalize_dtype(raw.dtype), order="C", copy=False)
+        if raw.dtype != wide.dtype and raw.dtype.kind in "iu" and (lost := raw != wide).any():
+            raise ValueError(
+                f"the result must fit JAX's {raw.dtype}, got {int(wide[lost][0])}: set "
+                "jax_enable_x64, or pass NumPy or CuPy arrays"
+            )
         if isinstance(raw, np.ndarray):
             return jax.device_put(raw, like.device)
         return jax.numpy.from_dlpack(raw.copy() if raw.data.ptr % _JAX_ALIGNMENT else raw)
@@ -333,7 +362,7 @@ def _is(x: object, module: str, name: str) -> bool:
 
 def _classify(x: object) -> Kind | None:
     if _is(x, "numpy.ma", "MaskedArray"):
-        raise TypeError("must not be a masked array: fill it, or select the valid elements")
+        raise TypeError(_MASKED)
     if _is(x, "dask.array", "Array"):
         raise TypeError(
             "must be in memory, got a Dask array: use the function of the same name in "
@@ -387,6 +416,11 @@ def array_module(x: object) -> Any:
 def detach(x: Array) -> Array:
     """The array inside a Variable; anything else as it is."""
     return x.array if isinstance(x, Traced) else x
+
+
+def holds_floats(x: Array) -> bool:
+    """Whether an array of any kind does."""
+    return "float" in (kind_of(x) or NUMPY).dtype_name(x)
 
 
 def is_cupy(x: object) -> bool:

@@ -50,7 +50,10 @@ def unexpanded(x: Array) -> Array:
     return x[tuple(slice(None if stride else 1) for stride in x.strides)]
 
 
-def _extent(x: Array) -> tuple[int, int]:
+def extent(x: Array) -> tuple[int, int]:
+    """The address of the first byte of `x`, and that after its last."""
+    if isinstance(x, ndarray):
+        return np.lib.array_utils.byte_bounds(x)
     reaches = [(n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True)]
     first = x.data.ptr + sum(reach for reach in reaches if reach < 0)
     return first, first + sum(map(abs, reaches)) + x.itemsize
@@ -60,5 +63,5 @@ def may_overlap(a: Array, b: Array) -> bool:
     """``np.may_share_memory``. CuPy's sees nothing shared between two imports of one buffer."""
     if not (is_cupy(a) and is_cupy(b)):
         return device_of(a) == device_of(b) and np.may_share_memory(a, b)
-    (start, end), (other_start, other_end) = _extent(a), _extent(b)
+    (start, end), (other_start, other_end) = extent(a), extent(b)
     return bool(a.size and b.size and start < other_end and other_start < end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from numpy import ndarray
 
 from jitops._core import devices, tree
 from jitops._core.arrays import gpu_interop
+from jitops._core.arrays.adoption import WrittenOut, to_numpy
 from jitops._core.arrays.kinds import (
     JAX,
     NUMPY,
@@ -25,6 +27,8 @@ from jitops._core.arrays.kinds import (
     detach,
     kind_of,
 )
+from jitops._core.arrays.layout import unexpanded
+from jitops._core.arrays.writes import open_log
 from jitops._core.devices import CPU, device_name
 
 
@@ -38,14 +42,15 @@ class Role(enum.IntFlag):
     TEXT = 8  # strings and objects are allowed
     TUPLE = 16  # a tuple holds several arrays; a list is still one array
     SEQUENCE = 32  # a list or a tuple holds several arrays
+    STORED = 64  # it goes into another dtype, so a list of integers arrives as `WrittenOut`
     # The two that write come last, so that one comparison finds both.
-    OUT = 64  # the op writes into it
-    INPLACE = 128  # the op writes into it when called with inplace=True
+    OUT = 128  # the op writes into it
+    INPLACE = 256  # the op writes into it when called with inplace=True
 
 
 # Plain ints: testing an enum member costs several times as much.
-_CONSTANT, _NUMBER, _KEEP_HALF, _TEXT = map(
-    int, (Role.CONSTANT, Role.NUMBER, Role.KEEP_HALF, Role.TEXT)
+_CONSTANT, _NUMBER, _KEEP_HALF, _TEXT, _STORED, _OUT = map(
+    int, (Role.CONSTANT, Role.NUMBER, Role.KEEP_HALF, Role.TEXT, Role.STORED, Role.OUT)
 )
 
 
@@ -54,8 +59,8 @@ def is_plain(x: Any) -> bool:
     return type(x) is ndarray and x.dtype in PLAIN_DTYPES
 
 
-def _named(name: str, error: TypeError) -> TypeError:
-    return TypeError(f"{name} {error}")
+def _named(name: str, error: Exception) -> Exception:
+    return type(error)(f"{name} {error}")
 
 
 class Boundary:
@@ -73,6 +78,7 @@ class Boundary:
     differentiated: str | None = None  # the name of one such argument
     _traced: str | None = None
     _bridge: Any = None
+    _under_torch = False  # whether torch differentiates an argument
     _contexts: contextlib.ExitStack | None = None
 
     def __init__(self, arguments: Iterable[tuple[str, Any]]) -> None:
@@ -101,8 +107,10 @@ class Boundary:
                     f"{device_name(self.device)} and {device_name(device)}; see jitops.to_device"
                 )
             self._kinds.add(kind)
-            if kind.foreign and (not self.kind.foreign or kind.needs_grad(value)):
-                self.kind, self.like = kind, value
+            if kind.foreign and not self._under_torch:
+                self._under_torch = kind.needs_grad(value)
+                if self._under_torch or not self.kind.foreign:
+                    self.kind, self.like = kind, value
 
     def __enter__(self) -> Boundary:
         if self.device != CPU and (self.kind.foreign or self.device != devices.current_device()):
@@ -129,7 +137,7 @@ class Boundary:
 
     def take(self, name: str, value: Any, role: int = 0) -> Array:
         """`value` as a NumPy or CuPy array (or a Variable of one) that kernels can read."""
-        if type(value) is ndarray and value.dtype in PLAIN_DTYPES:
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES and not self._under_torch:
             return value
         role = int(role)
         if value is None or (role & _NUMBER and type(value) in (bool, int, float)):
@@ -160,6 +168,8 @@ class Boundary:
                 raw = self._bridge.watch(value, raw)
             else:
                 self._tensors.append(value)
+        elif self._under_torch and kind.mutable and role < _OUT:
+            raw = _snapshot(raw)  # torch cannot tell if it changes before the backward pass
         if self._traced and self._bridge:
             raise TypeError(
                 f"{self._traced} is a Variable, so no other argument may be a torch tensor that "
@@ -169,16 +179,20 @@ class Boundary:
 
     def _adopt(self, name: str, value: Any, role: int) -> Array:
         """Make an array on this call's device from a list, a number or a pandas object."""
+        if type(value) is WrittenOut:
+            return value
         try:
-            host = np.asarray(value)
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(f"{name} must be an array or a list of numbers: {error}") from None
-        except ValueError as error:
-            raise ValueError(f"{name} must be rectangular: {error}") from None
+            host = to_numpy(value)
+        except (TypeError, ValueError) as error:
+            raise _named(name, error) from None
         host = self.take(name, host, role)
         if self.device != CPU and host.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold numbers on a CUDA device, got dtype {host.dtype}")
-        return host if self.device == CPU else NUMPY.to_device(host, self.device)
+        array = host if self.device == CPU else NUMPY.to_device(host, self.device)
+        listed = role & _STORED and isinstance(value, list | tuple | range | int)
+        return (
+            WrittenOut(host, array) if listed and host.dtype.kind in "iu" and host.size else array
+        )
 
     def take_written(self, name: str, value: Any, role: int = 0) -> Array:
         """Like `take` for an array that the op changes. `give` completes the write."""
@@ -193,7 +207,7 @@ class Boundary:
                 f"{name} is written to, so it must be a NumPy, CuPy or torch array, "
                 f"got {type(value).__name__}"
             )
-        raw = self.take(name, value, role)
+        raw = self.take(name, value, role | _OUT)
         memory = detach(value if kind is NUMPY else raw)
         if not getattr(memory.flags, "writeable", True):
             raise ValueError(f"{name} is written to, so it must be writable, got a read-only array")
@@ -220,6 +234,8 @@ class Boundary:
             if copied:
                 kind.assign(value, raw)
             kind.mark_written(value)
+            if log := open_log():
+                log.note(_memory_of(kind, value))
         if self._bridge:
             result = self._bridge.attach(result, self._tensors)
         if self._written or (self.kind.foreign and not self._traced):
@@ -258,6 +274,17 @@ class Boundary:
             return leaf.astype(dtype) if dtype == "float16" else leaf
 
         return tree.map_leaves(convert, result)
+
+
+def _snapshot(x: Array) -> Array:
+    repeated = unexpanded(x)
+    return x.copy("K") if repeated is x else np.broadcast_to(repeated.copy("K"), x.shape)
+
+
+def _memory_of(kind: Kind, x: Array) -> Array:
+    if kind is TORCH and kind.dtype_name(x) == "bfloat16":
+        x = x.detach().view(sys.modules["torch"].int16)
+    return detach(kind.unwrap(x))
 
 
 def _supported(name: str, raw: Array, role: int) -> Array:

@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from jitops._core import devices
 from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, detach, is_cupy
+from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.replay import Plans
 
@@ -151,7 +152,8 @@ class _Crossing:
 _WRAPPER = """
 def public({parameters}):
     if {all_plain}:
-        return _function({passed})
+        _result = _function({passed})
+{noted}        return _result
     return _eagerly(_cross, {{{named}}})
 """
 
@@ -182,6 +184,11 @@ def _wrapper(crossing: _Crossing) -> Any:
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
         all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
         passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
+        noted="".join(
+            f"        if {name + ' is not None' if role & _OUT else 'inplace'}: _note({name})\n"
+            for name, role in crossing.roles.items()
+            if role >= _OUT
+        ),
         named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
     )
     namespace = {
@@ -189,6 +196,7 @@ def _wrapper(crossing: _Crossing) -> Any:
         "_function": function,
         "_cross": crossing.route,
         "_eagerly": eagerly,
+        "_note": note_written,
         "_passes": _passes,
         "_holds_plain": _holds_plain,
         "_type": type,

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from jitops._core.arrays.kinds import Array, constant
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.writes import open_log
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.devices import CPU
 from jitops._core.jit.threads import run_ranges, threads_for
@@ -28,12 +29,12 @@ class Pair:
     Enter the pair to work on the arrays' device and their library's stream.
     """
 
-    __slots__ = ("_boundary", "_written", "device", "shape", "x", "y")
+    __slots__ = ("_boundary", "_written", "both", "device", "shape", "x", "y")
 
     def __init__(self, x: Any, y: Any, names: tuple[str, str], key: str, both: bool) -> None:
         self._boundary: Boundary | None = None
         self._written = 0  # how many of the two `apply` has to flatten and write back
-        self.device = CPU
+        self.device, self.both = CPU, both
         if (
             type(x) is type(y) is ndarray
             and x.dtype == y.dtype
@@ -126,3 +127,7 @@ def apply_all(update: Each, jobs: list[Job]) -> None:
     if len(jobs) < 2 or not _applied_together(update, jobs):
         for pair, rest in jobs:
             pair.apply(update, rest)
+    if log := open_log():
+        for pair, _ in jobs:
+            for array in (pair.x, pair.y)[: 1 + pair.both]:
+                log.note(array)

@@ -27,11 +27,11 @@ def cache_dir() -> Path | None:
     """The folder that holds compiled kernels, or None if caching is off."""
     chosen = os.environ.get("JITOPS_CACHE_DIR")
     if chosen is not None:
-        return Path(chosen) if chosen else None
-    base = (
+        return Path(os.path.expanduser(chosen)) if chosen else None
+    base = os.path.expanduser(
         os.environ.get("NUMBA_CACHE_DIR")
         or os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
-        or os.path.expanduser("~/.cache")
+        or "~/.cache"
     )
     return None if base.startswith("~") else Path(base, "jitops")
 

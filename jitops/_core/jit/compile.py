@@ -6,11 +6,12 @@ Nothing is compiled, hashed or read from disk before a kernel's first call. A *t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -38,6 +39,17 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=compiler_lock.release,
         after_in_child=compiler_lock.release,
     )
+
+
+@contextlib.contextmanager
+def jit_enabled() -> Iterator[None]:
+    """Compile in spite of ``NUMBA_DISABLE_JIT``: kernels mean something else as Python."""
+    with compiler_lock:
+        before, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = before
 
 
 class built_once:
@@ -160,7 +172,10 @@ class Kernel:
     def dispatcher(self) -> Any:
         options = _math_options(self._fastmath) | lean_options(self._allocates)
         function, key = bind(self.function, options)
-        dispatcher = numba.jit(function, nopython=True, nogil=True, **options)
+        with jit_enabled():
+            dispatcher = numba.jit(function, nopython=True, nogil=True, **options)
+        if numba.config.DISABLE_JIT:
+            dispatcher.compile = jit_enabled()(dispatcher.compile)
         if key is not None:
             cache_on_disk(dispatcher, key)
         return dispatcher

@@ -20,7 +20,7 @@ import numpy as np
 
 from jitops._core import devices
 from jitops._core.jit import cache
-from jitops._core.jit.compile import bind, key_of
+from jitops._core.jit.compile import bind, jit_enabled, key_of
 from jitops._core.jit.fingerprint import Deferred
 from jitops._core.jit.signatures import Signature, example
 
@@ -108,6 +108,7 @@ Bounds = tuple[int, int]
 """The most threads in a block, and how many such blocks a multiprocessor must have room for."""
 
 
+@jit_enabled()
 def build(
     function: Callable[..., None], signature: Signature, bounds: Bounds, arch: int
 ) -> tuple[str, bytes]:

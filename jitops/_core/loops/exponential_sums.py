@@ -19,6 +19,7 @@ from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.row_steps import row_map, row_max, row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import below, decay, inverse, log_total, probability
+from jitops._core.rules.scalar import masked
 from jitops._core.rules.streaming import lookahead
 
 f32 = np.float32
@@ -49,10 +50,16 @@ def _stored_exponential(j: Any, x: Any, top: Any, kept: Any) -> Any:
     return value, f32(0)
 
 
+@rule
+def _scaled(x: Any, top: Any, factor: Any) -> Any:
+    share = probability(x, top, factor)
+    return factor if factor == 0 else share
+
+
 _sum = row_sums(rule(lambda j, x, top: (decay(below(x[j], top)), f32(0))), False)
 _store_and_sum = row_sums(_stored_exponential, False)
-_write = row_map(rule(lambda j, x, top, factor: probability(x[j], top, factor)))
-_scale = row_map(rule(lambda j, x, kept, factor: kept[j] * factor))
+_write = row_map(rule(lambda j, x, top, factor: _scaled(x[j], top, factor)))
+_scale = row_map(rule(lambda j, x, kept, factor: factor if factor == 0 else kept[j] * factor))
 
 
 @rule
@@ -63,7 +70,8 @@ def top_and_total(team: Any, x: Any) -> Any:
 
 @rule
 def _factor(total: Any, scale: Any, row: int) -> Any:
-    return scale.dtype.type(inverse(total) * (scale[row] if len(scale) else f32(1)))
+    weight: Any = scale[row] if len(scale) else f32(1)
+    return scale.dtype.type(masked(weight, inverse(total)))
 
 
 def _softmax_row(row: int, team: Any, x: Any, n: int, scale: Any, out: Any) -> None:
@@ -97,10 +105,14 @@ _SOFTMAX = _Softmax(_softmax_row)
 
 
 def scaled_softmax(x: Array, scale: Array, axes: Shape) -> Array:
-    """The softmax times `scale`, which has a factor for each group or is None."""
+    """The softmax times `scale`, which has a factor for each group or is None.
+
+    A factor of 0 also hides a NaN.
+    """
     x = dense(x)
     if (out := _SOFTMAX.over(axes, x.shape, x, scale)) is not None:
         return out
     top, factor = top_and(_INVERSE, x, axes)
-    factor = factor if scale is None else factor * scale
-    return map_rule(probability, x.shape, x.dtype, x, top, factor, cost=EXP_COST)
+    if scale is not None:
+        factor = map_rule(masked, factor.shape, x.dtype, scale, factor)
+    return map_rule(_scaled, x.shape, x.dtype, x, top, factor, cost=EXP_COST)

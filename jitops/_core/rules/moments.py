@@ -20,6 +20,13 @@ def usable(pivot: Any) -> Any:
 
 
 @rule
+def long_difference(x: Any, pivot: float) -> float:
+    """``x - pivot`` without first rounding a 64-bit integer."""
+    high, low = f64(x >> type(x)(32)), f64(x & type(x)(2**32 - 1))
+    return (high * 2.0**32 - pivot) + low
+
+
+@rule
 def mean_and_scatter(pivot: Any, linear: Any, squares: Any, count: Any) -> Any:
     """The mean, and the sum of squared deviations from it, given the sums around `pivot`."""
     drift = linear / count

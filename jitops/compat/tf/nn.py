@@ -12,6 +12,8 @@ from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_finite, common_shape, require_broadcast, require_shape
+from jitops.autodiff.weighted import Loss, evaluate
+from jitops.losses import rules
 
 __all__ = [
     "batch_normalization",
@@ -22,6 +24,8 @@ __all__ = [
     "sufficient_statistics",
     "weighted_moments",
 ]
+
+_LOGISTIC = Loss(rules.bare_logistic, rules.bare_logistic_slopes)
 
 
 @op("x")
@@ -84,9 +88,9 @@ def batch_normalization(
 
 @op("labels", "logits", narrow="logits")
 def sigmoid_cross_entropy_with_logits(labels: Array, logits: Array, name: Any = None) -> Array:
-    """`jitops.losses.logistic` for each element."""
+    """`jitops.losses.logistic` for each element, but a negative label goes into the formula."""
     require_shape("labels", labels, logits.shape, "logits")
-    return losses.logistic(logits, labels, reduction="none")
+    return evaluate(_LOGISTIC, logits, labels, None, "none")
 
 
 @op("targets", "log_input", narrow="log_input")

@@ -14,7 +14,8 @@ from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
-from jitops._core.rules.moments import variance_of_sums
+from jitops._core.loops.long_integers import LONG
+from jitops._core.rules.moments import long_difference, variance_of_sums
 from jitops._core.rules.scalar import sqrt
 from jitops.autodiff.primitive import primitive
 from jitops.regions.bits.planes import U
@@ -24,7 +25,6 @@ from jitops.regions.measure.painting import paint
 from jitops.regions.measure.runs import Runs
 from jitops.regions.measure.sweep import HIGHEST, StepMaker, sweep
 
-_LONG = frozenset(map(np.dtype, (np.int64, np.uint64)))
 _SHAPE = 3  # where the shape begins in a step's numbers, after `Pixels.layout`
 
 
@@ -120,13 +120,6 @@ def _difference(x: Any, mean: float) -> float:
     return np.float64(x) - mean
 
 
-@rule
-def _long_difference(x: Any, mean: float) -> float:
-    """``x - mean`` without first rounding a 64-bit integer."""
-    high, low = np.float64(x >> type(x)(32)), np.float64(x & type(x)(2**32 - 1))
-    return (high * 2.0**32 - mean) + low
-
-
 @functools.cache
 def _deviation_step(difference: Any) -> StepMaker:
     """The sums of the deviations from the means, and then of their squares."""
@@ -200,7 +193,7 @@ def summaries(
     )
     deviations, bounds = sums, None
     if spread:
-        step = _deviation_step(_long_difference if own in _LONG else _difference)
+        step = _deviation_step(long_difference if own in LONG else _difference)
         deviations, _ = sweep(
             step, runs, sums=(2 * channels, np.float64), data=values, given=sums, numbers=layout
         )

@@ -7,12 +7,13 @@ import functools
 import numpy as np
 
 from jitops._core.arrays.allocation import filled
-from jitops._core.arrays.dtypes import as_float, cast
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.loops.axes import in_memory_order, reduction
 from jitops._core.loops.broadcast import Shape
+from jitops._core.loops.long_integers import near_zero
 from jitops.stats.affine import rescale
 from jitops.stats.norms.gradients import normalize
 from jitops.stats.norms.passes import Norm, Style
@@ -57,17 +58,20 @@ def _checked(
     centred: bool = True,
 ) -> tuple[Array, Array, Array, Norm]:
     """The arguments of `_normalized` over `axes`, with parameters that vary `along` some axes."""
-    x, weight_shape, bias_shape = as_float(x), None, None
+    weight_shape = bias_shape = None
+    dtype = x.dtype if x.dtype.kind == "f" else float_dtype()
     if weight is not None:
-        weight, weight_shape = cast(weight, x.dtype), weight.shape
+        weight, weight_shape = cast(weight, dtype), weight.shape
     if bias is not None:
-        bias, bias_shape = cast(bias, x.dtype), bias.shape
+        bias, bias_shape = cast(bias, dtype), bias.shape
     eps = eps if type(eps) is float else as_finite("eps", eps)
     return x, weight, bias, _plan(x.shape, weight_shape, bias_shape, along, axes, eps, centred)
 
 
 def _normalized(x: Array, weight: Array, bias: Array, norm: Norm) -> Array:
     """The result of `normalize`, which gets the axes in the order of their memory."""
+    if x.dtype.kind != "f":
+        x = as_float(near_zero(x, norm.axes) if norm.style.centred else x)
     if detach(x).flags.c_contiguous:
         return normalize(x, weight, bias, norm=norm)[0]
 
@@ -221,6 +225,7 @@ def batch_norm(
     x, weight, bias, norm = _checked(x, weight, bias, channel, _other_axes(x.ndim, channel), eps)
     if mean is None and var is None:
         return _normalized(x, weight, bias, norm)
+    x = as_float(x)
     if mean is None or var is None:
         raise ValueError(
             f"mean and var must be given together, got only {'var' if mean is None else 'mean'}"

@@ -57,7 +57,9 @@ def _in_place(rule: str) -> Callable[..., Array]:
 
     function.__name__ = function.__qualname__ = f"scatter_{rule}"
     function.__doc__ = f"`jitops.scatter_{rule}` on the rows of `ref`, in place. Returns `ref`."
-    return op(ref=Role.OUT | Role.KEEP_HALF, indices=Role.CONSTANT, updates=Role.NUMBER)(function)
+    return op(
+        ref=Role.OUT | Role.KEEP_HALF, indices=Role.CONSTANT, updates=Role.NUMBER | Role.STORED
+    )(function)
 
 
 scatter_update = _in_place("update")

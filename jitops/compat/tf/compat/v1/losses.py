@@ -12,7 +12,9 @@ from jitops import losses
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
 from jitops._core.calls.op import op
-from jitops._core.checks import one_of, require_shape
+from jitops._core.checks import as_finite, one_of, require_shape
+from jitops.autodiff.weighted import Loss, evaluate
+from jitops.losses import rules
 
 __all__ = ["Reduction", "hinge_loss", "huber_loss", "log_loss", "mean_squared_error"]
 
@@ -64,6 +66,14 @@ def _weighted(
     return as_array(cast(result, np.float32))
 
 
+def _log_loss(
+    predictions: Array, labels: Array, weights: Array, reduction: str, eps: float
+) -> Array:
+    """TensorFlow's formula, into which a negative label goes as it is."""
+    loss = Loss(rules.bare_log_loss, rules.bare_log_loss_slopes)
+    return evaluate(loss, predictions, labels, weights, reduction, as_finite("epsilon", eps, 0))
+
+
 def mean_squared_error(
     labels: Array,
     predictions: Array,
@@ -99,7 +109,7 @@ def log_loss(
     reduction: str = _DEFAULT,
 ) -> Array:
     """`jitops.losses.log_loss`, reduced like `mean_squared_error`."""
-    return _weighted(losses.log_loss, labels, predictions, weights, reduction, eps=epsilon)
+    return _weighted(_log_loss, labels, predictions, weights, reduction, eps=epsilon)
 
 
 def hinge_loss(

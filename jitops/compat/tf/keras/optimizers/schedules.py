@@ -30,7 +30,15 @@ def _rate(step: Array, schedule: schedules.Schedule) -> Array:
 
 
 class _Schedule:
+    __slots__ = ("__dict__", "__weakref__", "_schedule")  # torch's LambdaLR would save the dict's
     _schedule: schedules.Schedule
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_schedule": self._schedule}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def __call__(self, step: Any) -> Array:
         if type(step) is int:
