@@ -27,10 +27,9 @@ def wave(like):
 
 
 def weighs_rows(case):
-    first = case.inputs(np.random.default_rng(0))[0]
-    return (
-        isinstance(first, np.ndarray) and "weights" in inspect.signature(case.function).parameters
-    )
+    """Whether it takes weights, for rows and not for coordinates or models."""
+    given = inspect.signature(case.function).parameters.get("weights")
+    return given is not None and given.annotation == "Array" and "boxes" not in case.op
 
 
 @rows(weighs_rows)
@@ -40,7 +39,7 @@ def test_a_row_of_weight_0_contributes_nothing(case, device, rng):
     required = [p for p in parameters.values() if p.default is p.empty]
     args = in_dtype(case.inputs(rng)[: len(required)], "float32")
     options = case.options | ({"axis": 0} if "axis" in parameters else {})
-    ndim = args[0].ndim
+    ndim = 1 if case.op == "optim.sdca" else args[0].ndim
     if "reduction" in parameters:
         ndim = case.function(*args, **options | {"reduction": "none"}).ndim
         options["reduction"] = "mean"
@@ -49,9 +48,13 @@ def test_a_row_of_weight_0_contributes_nothing(case, device, rng):
     def derivatives(args, weights, put):
         def total(*arrays):
             result = case.function(*arrays, weights=put(weights), **options)
-            return sum(y.sum() for y in tree.leaves(result))
+            parts = [y for y in tree.leaves(result) if hasattr(y, "shape")]
+            return sum(y.sum(keepdims=True).reshape(1) for y in parts).reshape(())
 
-        args, directions = put(args), put([wave(x) if x.dtype.kind == "f" else None for x in args])
+        args, directions = (
+            put(args),
+            put([np.flip(wave(x)) if x.dtype.kind == "f" else None for x in args]),
+        )
         if not case.grad:
             return [total(*args)], []
         gradient = jo.grad(total, tuple(range(len(args))))

@@ -30,11 +30,18 @@ def as_int(name: str, value: Any, *, minimum: int | None = None, maximum: int = 
     return value
 
 
+def item_of(value: Any) -> Any:
+    """The number in an array without axes, unless torch differentiates it; else `value` itself."""
+    if getattr(value, "shape", None) != () or getattr(value, "requires_grad", False):
+        return value
+    # An option gets no gradient, which a Variable's `float` objects to, and its `item` does not.
+    return float(value) if getattr(value, "_source", None) else value.item()
+
+
 def as_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """`value` as a Python float in ``[low, high]``, which NaN never is."""
     if type(value) is not float:
-        scalar = getattr(value, "shape", None) == () and not getattr(value, "requires_grad", False)
-        number = value.item() if scalar else value
+        number = item_of(value)
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise TypeError(f"{name} must be a real number, got {value!r}")
         value = float(number)

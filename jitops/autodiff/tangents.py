@@ -26,12 +26,13 @@ def push_forward(
     seeds = [
         (y._source, traced(np.ones_like(y.array), (probe, 0)))
         for y, probe in zip(outputs, probes, strict=True)
+        if y._source
     ]
     with setting(recording, True), np.errstate(all="ignore"):  # only its structure matters
-        pulled = backpropagate(seeds, calls, tangents.keys(), trace=trace)  # type: ignore[arg-type]
+        pulled = backpropagate(seeds, calls, tangents.keys(), trace=trace)
     for probe in probes:
         probe.live = False
-    given = [(source, tangents[node]) for node, g in pulled.items() if (source := source_of(g))]
+    given = [(source, t) for node, t in tangents.items() if (source := source_of(pulled.get(node)))]
     transposed, _ = reachable([node for (node, _), _ in given], targets := set(probes))
     found = backpropagate(given, transposed, targets, trace=trace)
     results = [

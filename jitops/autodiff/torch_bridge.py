@@ -79,6 +79,14 @@ class _Saved(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _mapped(function: Any, args: Any, options: dict[str, Any], out: Any) -> tuple[Any, Any, Any]:
+    return (
+        [*map(function, args)],
+        {name: function(value) for name, value in options.items()},
+        tuple(map(function, out)) if type(out) is tuple else function(out),
+    )
+
+
 class _Recording:
     """What one node of torch's graph holds: the calls, with a `_Saved` for each large array."""
 
@@ -88,8 +96,6 @@ class _Recording:
         places = {id(x.array): _Saved(i, x.shape) for i, x in enumerate(inputs)}
 
         def put(x: Any) -> Any:
-            if type(x) is tuple:
-                return tuple(map(put, x))
             if id(x) not in places:
                 if not is_native(x) or (x.nbytes <= _SMALL and x.base is None):
                     return x
@@ -106,15 +112,8 @@ class _Recording:
 
         self.outputs = [link(y._source) for y in outputs]
         self.calls = [
-            (
-                n.primitive,
-                [*map(put, n.args)],
-                n.options,
-                put(n.out),
-                [*map(link, n.parents)],
-                n.site,
-            )
-            for n in calls
+            (x.primitive, _mapped(put, x.args, x.options, x.out), [*map(link, x.parents)], x.site)
+            for x in calls
         ]
 
     def restore(self, saved: Sequence[Array]) -> tuple[Bridge, list[Node], list[Any]]:
@@ -123,7 +122,7 @@ class _Recording:
 
         def get(x: Any) -> Any:
             if type(x) is not _Saved:
-                return tuple(map(get, x)) if type(x) is tuple else x
+                return x
             if x.position not in arrays:
                 array = TORCH.unwrap(saved[x.position])
                 whole = array.shape == x.shape
@@ -132,9 +131,9 @@ class _Recording:
 
         bridge = Bridge()
         nodes: list[Any] = [source_of(bridge.watch(saved[i], x))[0] for i, x in arrays.items()]  # type: ignore[index]
-        for primitive, args, options, out, links, site in self.calls:
+        for primitive, held, links, site in self.calls:
             parents = [link and (nodes[link[0]], link[1]) for link in links]
-            nodes.append(Node(primitive, [*map(get, args)], options, get(out), parents, site))
+            nodes.append(Node(primitive, *_mapped(get, *held), parents, site))
         if self.results.changed():
             replay(nodes[self.inputs :])
         return bridge, nodes, [link and (nodes[link[0]], link[1]) for link in self.outputs]

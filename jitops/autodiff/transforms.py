@@ -253,7 +253,7 @@ def _jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
         for (name, t), x in zip(given, tree.leaves(taken), strict=True):
             moves = t is not None and is_float(x)
             directions.append(seed_for(name, t, x, boundary, "its primal's") if moves else None)
-            if t is not None and not moves and _is_numeric(t) and boundary.take(name, t).any():
+            if t is not None and not moves and boundary.take(name, t).any():
                 raise TypeError(f"{name} must be None or zero, since its primal holds no floats")
         trace = _Trace(f, taken)
         value, tangent = trace.value(), trace.push(directions)

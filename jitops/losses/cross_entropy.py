@@ -174,7 +174,8 @@ def softmax_cross_entropy(
         Examples with this class id get weight 0.
     check : bool
         Raise `IndexError` for an id out of range and `ValueError` for a negative probability, which
-        waits for the GPU. Unchecked, such an id gives a NaN loss.
+        waits for the GPU. Unchecked, such an id gives a NaN loss. An example of weight 0 may
+        hold anything.
 
     Examples
     --------
@@ -188,7 +189,8 @@ def softmax_cross_entropy(
         if ignore_index is not None:
             raise ValueError("ignore_index must be None when targets holds probabilities")
         if check and targets.size and detach(targets).min() < 0:
-            refuse_where("targets", detach(targets), targets < 0, "not be negative")
+            shares = _counted(targets, weights, batch)
+            refuse_where("targets", shares, shares < 0, "not be negative")
         each = _each_example(_of_probabilities, logits, cast(targets, logits.dtype))
         return reduce(each, weights, reduction)
     if targets.shape != batch:
@@ -205,7 +207,7 @@ def softmax_cross_entropy(
     each = _each_example(functools.partial(_of_classes, unknown=unknown), logits, cast(ids, _INT64))
     loss = reduce(each, weights, reduction)
     if check and is_set(unknown):  # last, so that the GPU has all the work before the wait
-        require_in_range("targets", ids, classes)
+        require_in_range("targets", _counted(ids, weights, batch), classes)
     return loss
 
 
@@ -224,6 +226,15 @@ def _each_example(function: Any, logits: Array, labels: Array) -> Array:
     each = function(*(x.reshape((-1, *x.shape[axes:])) for x in (logits, labels)))
     each = each.reshape(logits.shape[:-1])
     return each.T if turn else each
+
+
+def _counted(targets: Array, weights: Array, batch: tuple[int, ...]) -> Array:
+    """`targets` with zeros for the examples of weight 0, which may hold anything."""
+    if weights is None:
+        return detach(targets)
+    require_broadcast("weights", weights.shape, batch)
+    shape = weights.shape + (1,) * (targets.ndim - len(batch))
+    return np.where(detach(weights).reshape(shape) != 0, detach(targets), 0)
 
 
 def _without(weights: Array, counted: Array) -> Array:

@@ -188,6 +188,9 @@ def _require(name: str, good: Array, x: Array, expected: str) -> None:
 def _table(rows: Matrix, labels: Array, weights: Array, dual: Array, settings: _Settings) -> Array:
     """For each row: its label, its weight over l2, its curvature and a feasible dual."""
     n, loss = len(weights), settings.loss
+    counted = weights > 0  # the other rows are never visited, and may hold anything
+    if labels.shape == (n,) and not counted.all():
+        labels = np.where(counted, labels, True)
     y = _vector("labels", labels, n, 0 if loss == rules.POISSON else -math.inf)
     a = np.zeros_like(y) if dual is None else _vector("dual", dual, n)
     if loss == rules.POISSON:
@@ -197,13 +200,13 @@ def _table(rows: Matrix, labels: Array, weights: Array, dual: Array, settings: _
         _require("labels", (y == 1) | (y == negative), y, "0 and 1, or -1 and 1")
         y = (y == 1).astype(np.float64) * 2 - 1
         a = y * np.clip(y * a, 0, 1)
-    norms = squared_norms(rows.values, rows.starts)
+    norms = np.where(counted, squared_norms(rows.values, rows.starts), 0.0)
     _require("the squared norms of features", np.isfinite(norms), norms, "finite")
     with np.errstate(all="ignore"):
         scale = weights / settings.l2
         curvature = scale * norms
     _require("weights * |features|**2 / l2", np.isfinite(curvature), curvature, "finite")
-    return dense(np.stack([y, scale, curvature, np.where(weights > 0, a, 0.0)], axis=1))
+    return dense(np.stack([y, scale, curvature, np.where(counted, a, 0.0)], axis=1))
 
 
 @Each

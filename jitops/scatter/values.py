@@ -11,7 +11,7 @@ from jitops._core.arrays.adoption import WrittenOut
 from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array
-from jitops._core.checks import require_broadcast
+from jitops._core.checks import item_of, require_broadcast
 
 _RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _NEEDED = {"b": "booleans", "i": "integers", "u": "integers"}
@@ -21,7 +21,7 @@ _LARGEST_HALF = 65504
 def as_element(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
     """The number `value` as a scalar of `dtype`. Only a float dtype may round it."""
     if type(value) not in (int, float):
-        value = value.item() if getattr(value, "shape", None) == () else value
+        value = item_of(value)
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, got {value!r}")
     try:

@@ -1,3 +1,5 @@
+import functools
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -131,3 +133,36 @@ def test_forked_data_loader_and_torch_compile():
         print(x.grad.tolist())
     """
     assert run_python(program).splitlines() == ["[1.0, 0.75, 0.5, 0.25]", "[48.0, 24.0]"]
+
+
+@pytest.mark.parametrize("f", [jo.layer_norm, jo.softmax, lambda x: x - jo.logcumsumexp(x)])
+def test_checkpointing_frees_the_activations(f):
+    """NumPy allocates them, so `tracemalloc` sees them."""
+    from torch.utils.checkpoint import checkpoint
+
+    x = torch.randn(300, 1000, requires_grad=True)
+
+    def layers(x):
+        return functools.reduce(lambda x, _: f(x).mul_(1.5), range(10), x)
+
+    (want,) = torch.autograd.grad(layers(x).square().sum(), x)
+    checkpoint(layers, x[:2], use_reentrant=False)  # which imports much
+    tracemalloc.start()
+    try:
+        y = checkpoint(layers, x, use_reentrant=False)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 1.5 * x.nbytes
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], want)
+
+
+def test_saved_tensors_may_come_back_in_another_layout(tensor_on, rng):
+    x = tensor_on(rng.normal(size=(30, 20)), requires_grad=True)
+    (want,) = torch.autograd.grad(x.softmax(-1).square().sum(), x)
+    for _ in range(3):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.t().clone().contiguous(), torch.t
+        ):
+            y = jo.softmax(x)
+        torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], want)

@@ -155,6 +155,7 @@ CASES = [
         CODING,
         grad=(0, 1),
         empty=nothing((0, 4), (0, 4)),
+        long_like=1,
     ),
     Case(
         "decode_boxes",

@@ -8,6 +8,7 @@ TESTED_IN = {
         ["Variable", "grad", "no_grad", "stop_gradient", "value_and_grad", "vjp"],
         "autodiff/test_tape.py",
     ),
+    "jvp": "autodiff/test_tangents.py",
     **dict.fromkeys(["check_grads", "primitive"], "autodiff/test_primitive.py"),
     **{f"rules.{name}": "schedules/test_schedules.py" for name in jo.schedules.rules.__all__},
     **{f"rules.{name}": "cases/losses.py" for name in jo.losses.rules.__all__},

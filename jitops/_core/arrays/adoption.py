@@ -65,9 +65,10 @@ def _check_item(item: Any) -> None:
 def _of_table(table: Any, array: np.ndarray) -> np.ndarray:
     """Mend or refuse what pandas, Polars or Arrow have made of columns that can lack values."""
     pandas = sys.modules.get("pandas")
-    if array.dtype == object and pandas and isinstance(table, pandas.DataFrame):
+    is_frame = pandas and isinstance(table, pandas.DataFrame)
+    if is_frame and not all(isinstance(dtype, np.dtype) for dtype in table.dtypes):
         columns = [to_numpy(column) for _, column in table.items()]
-        if columns and all(column.dtype.kind in "biuf" for column in columns):
+        if all(column.dtype.kind in "biuf" for column in columns):
             return np.stack(columns, axis=1)
     declared = str(getattr(table, "dtype", None) or getattr(table, "type", "")).lower()
     if array.dtype == object and declared.startswith("bool"):
