@@ -52,7 +52,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if cls is MappingProxyType:
         return cls(map_leaves(function, dict(tree)))
     # A copy, since a constructor may take other arguments, or check them.
-    new, assign = copy.copy(tree), cls.__setitem__ if form is MAPPING else object.__setattr__
+    new = {} if cls is dict else copy.copy(tree)
+    assign = cls.__setitem__ if form is MAPPING else object.__setattr__
     for key, item in items(tree):
         assign(new, key, map_leaves(function, item))
     return new
@@ -62,7 +63,8 @@ def leaves(tree: Any) -> list[Any]:
     if (form := FORMS[type(tree)]) is None:
         return [tree]
     found = []
-    for item in tree if form is SEQUENCE else [item for _, item in items(tree)]:
+    held = tree if form is SEQUENCE else (tree if form is MAPPING else dict(items(tree))).values()
+    for item in held:
         found += leaves(item)
     return found
 

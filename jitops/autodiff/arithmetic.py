@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.dtypes import cast
-from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.kinds import Array, detach, is_recorded
 from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import Primitive, primitive
@@ -61,6 +61,14 @@ def _over_square(x: Array, y: Array) -> Array:
     return np.where(square == 0, 0, x / np.where(square == 0, 1, square))
 
 
+def _logistic_share(g: Array, gap: Array) -> Array:
+    """Not ``exp(a - out)``: beside a large offset, rounding `out` has lost the logarithm."""
+    if is_recorded(gap):
+        return g * sigmoid(gap)
+    with np.errstate(over="ignore"):
+        return g / (1 + np.exp(-gap))
+
+
 def _absolute(g: Array, out: Array, x: Array) -> Array:
     return g * np.sign(x)
 
@@ -75,8 +83,8 @@ UFUNC_RULES: dict[np.ufunc, tuple[Callable[..., Array], ...]] = {
     np.maximum: (lambda g, out, a, b: _share(a, b, g), lambda g, out, a, b: _share(b, a, g)),
     np.minimum: (lambda g, out, a, b: _share(b, a, g), lambda g, out, a, b: _share(a, b, g)),
     np.logaddexp: (
-        lambda g, out, a, b: g * sigmoid(a - b),
-        lambda g, out, a, b: g * sigmoid(b - a),
+        lambda g, out, a, b: _logistic_share(g, a - b),
+        lambda g, out, a, b: _logistic_share(g, b - a),
     ),
     np.hypot: (lambda g, out, a, b: g * a / out, lambda g, out, a, b: g * b / out),
     np.arctan2: (

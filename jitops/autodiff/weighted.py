@@ -10,6 +10,7 @@ import numpy as np
 
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, as_array, detach, is_recorded
+from jitops._core.arrays.variants import Variants
 from jitops._core.checks import one_of, require_broadcast
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule, sum_rule
@@ -177,6 +178,11 @@ def _is_wild(x: Any, weight: Any, mask: Any) -> Any:
     return (weight == 0) & (x != mask) & (not abs(x) < np.float32(_TAME))
 
 
+_may_have_zeros, _may_be_set = Variants(lambda x: not x.all()), Variants(lambda x: x.any())
+for _question in (_may_have_zeros, _may_be_set):
+    _question.defcuda(lambda x: True)  # cheaper than waiting to find out
+
+
 def defused(rows: Array, weights: Array, mask: float = 0.0) -> Array:
     """`rows`, with 0 for whatever in one of weight 0 could turn that row's gradient of 0 into NaN.
 
@@ -185,9 +191,10 @@ def defused(rows: Array, weights: Array, mask: float = 0.0) -> Array:
     if weights is None or rows.dtype.kind != "f":
         return rows
     require_broadcast("weights", weights.shape, rows.shape[:-1])
-    each = detach(weights).reshape((*weights.shape, 1))
+    if not _may_have_zeros(each := detach(weights).reshape((*weights.shape, 1))):
+        return rows
     wild = map_rule(_is_wild, rows.shape, np.bool_, detach(rows), each, rows.dtype.type(mask))
-    return np.where(wild, 0, rows)
+    return np.where(wild, 0, rows) if _may_be_set(wild) else rows
 
 
 def reduce(losses: Array, weights: Array, reduction: str) -> Array:

@@ -138,5 +138,5 @@ def list_mle(
     scores = gather(scores.reshape(lists.size, shape[-1]), (lists, order), mode="drop")
     real = scores != -math.inf
     sums, residue = exact_log_scan(scores, axes=(len(shape) - 1,), reverse=True, exclusive=False)
-    terms = np.where(real, sums, 0) - np.where(real, scores, 0) + np.where(real, residue, 0)
+    terms = np.where(real, sums - np.where(real, scores, 0) + residue, 0)
     return reduce(terms.sum(-1), weights, reduction)

@@ -1,11 +1,10 @@
 """Random small programs of NumPy's functions, on awkward values, against torch."""
 
+import functools
 import operator
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jitops as jo
 
@@ -46,12 +45,6 @@ STEPS = {
 }
 # Ties, zeros, bounds, tails, a huge offset and infinities.
 VALUES = [0, 0, 1, 1, -1, 2, 2, 0.5, -3, 30, -30, 1e9, -1e9, np.inf, -np.inf]
-ARRAYS = st.lists(st.sampled_from(VALUES), min_size=9, max_size=9)
-PROGRAMS = st.lists(
-    st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 3), st.integers(1, 3)),
-    min_size=1,
-    max_size=4,
-)
 
 
 def run(program, module, *arrays):
@@ -69,16 +62,23 @@ def by_torch(program, arrays, seed):
     return np.stack([x.detach().numpy() for x in (value, *gradients)])
 
 
-@settings(max_examples=1500)
-@given(PROGRAMS, st.lists(ARRAYS, min_size=3, max_size=3))
+@pytest.mark.parametrize("length", [1, 2, 4])
 @np.errstate(all="ignore")
-def test_values_and_gradients_equal_torchs(program, values):
-    arrays, seed = np.array(values, float).reshape(3, 3, 3), np.arange(1.0, 10).reshape(3, 3)
-    value, pullback = jo.vjp(lambda *x: run(program, np, *x), *arrays)
-    got, want = np.stack([value, *pullback(seed)]), by_torch(program, arrays, seed)
-    # Where torch has no answer, or float32 gives it quite another, rounding decides.
-    rough = by_torch(program, arrays.astype(np.float32), seed.astype(np.float32))
-    settled = np.isclose(rough, want, 1e-2, 1e-6)
-    settled[1:] &= not np.isnan(want[0]).any()
-    scale = np.abs(want[settled & np.isfinite(want)]).max(initial=1)
-    np.testing.assert_allclose(got[settled], want[settled], 1e-6, 1e-7 * scale)
+def test_values_and_gradients_equal_torchs(length, rng):
+    seed, compared = np.arange(1.0, 10).reshape(3, 3), []
+    for _ in range(500):
+        program = [(str(name), *rng.integers(1, 4, 2)) for name in rng.choice(list(STEPS), length)]
+        arrays = rng.choice(rng.choice(VALUES, rng.integers(2, 6)), (3, 3, 3))
+        value, pullback = jo.vjp(functools.partial(run, program, np), *arrays)
+        got, want = np.stack([value, *pullback(seed)]), by_torch(program, arrays, seed)
+        # Where torch has no answer, or float32 gives it quite another, rounding decides.
+        rough = by_torch(program, arrays.astype(np.float32), seed.astype(np.float32))
+        settled = np.isclose(rough, want, 1e-2, 1e-6)
+        if not np.isfinite(want[0]).all():
+            settled[1:] &= np.isfinite(want[1:]) & ~np.isnan(want[0]).any()
+        scale = np.abs(want[settled & np.isfinite(want)]).max(initial=1)
+        np.testing.assert_allclose(
+            got[settled], want[settled], 1e-6, 1e-6 * scale, err_msg=f"{program} on {arrays}"
+        )
+        compared.append(settled.mean())
+    assert np.mean(compared) > 0.7

@@ -14,6 +14,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import NOT_ARRAYS, TORCH, Array, kind_of, require_unmasked
 
+_UNWRAPPED = NOT_ARRAYS | {list, tuple, np.ndarray}
 _EXACT = 2**53  # float64 holds every integer up to here
 
 
@@ -32,25 +33,31 @@ def to_numpy(value: Any) -> np.ndarray:
         raise TypeError(f"must be an array or a list of numbers: {error}") from None
     except ValueError as error:
         raise ValueError(f"must be rectangular: {error}") from None
-    if isinstance(value, Sequence):
-        _check_items(value, array.ndim)
+    if type(value) is list or isinstance(value, Sequence):
+        _check_items(value, array)
     elif type(value) not in NOT_ARRAYS:
         require_unmasked(array)
         array = _of_table(value, array)
     return np.asarray(array)
 
 
-def _check_items(rows: Sequence[Any], depth: int) -> None:
-    """NumPy takes the bare data from the arrays in a list. `depth` is how far lists may nest."""
-    for _ in range(depth):
-        if (types := set(map(type, rows))) <= NOT_ARRAYS:
-            return
+def _check_items(rows: Sequence[Any], array: np.ndarray) -> None:
+    """NumPy has taken the bare data from the arrays in `rows`, and made `array` of them."""
+    for depth in range(array.ndim):
+        if depth:
+            # Among plain numbers there is at most `np.ma.masked`, which has become NaN.
+            if depth == array.ndim - 1 and _starts_plainly(rows) and not (array != array).any():
+                return
+            rows = list(itertools.chain.from_iterable(rows))
+        if not (types := set(map(type, rows))) <= _UNWRAPPED:
+            for item in rows:
+                _check_item(item)
         if not types <= {list, tuple}:
-            if types != {np.ndarray}:
-                for item in rows:
-                    _check_item(item)
-            rows = [row for row in rows if isinstance(row, list | tuple)]
-        rows = list(itertools.chain.from_iterable(rows))
+            rows = [] if types <= NOT_ARRAYS else [x for x in rows if isinstance(x, list | tuple)]
+
+
+def _starts_plainly(rows: Sequence[Any]) -> bool:
+    return {type(row[0]) for row in rows if row} <= {bool, int, float}
 
 
 def _check_item(item: Any) -> None:
