@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops import losses
+from jitops._core.loops.sums import FEW, wide_sum
 from jitops.autodiff import grad
 
 
@@ -29,3 +30,5 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
         grad(loss)(x, x)
     grad(losses.softmax_cross_entropy)(x, ids)
     grad(losses.softmax_triplet)(x, x, x)
+    for axis in (0, 1):  # the tape's own sums, as for the gradient of a bias
+        wide_sum(put(np.ones((FEW, 2), dtype)), (axis,))

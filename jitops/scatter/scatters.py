@@ -10,6 +10,8 @@ from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_bool
+from jitops._core.interrupts import uninterrupted
+from jitops._core.jit.threads import GRAIN
 from jitops.scatter import primitives
 from jitops.scatter.kernels.accumulate import fold_in_place
 from jitops.scatter.kernels.combine import ADD, ASSIGN, DIV, MAX, MIN, MUL, SUB, Combine
@@ -18,6 +20,7 @@ from jitops.scatter.values import as_element, as_values, rounded
 
 _INDICES = Role.CONSTANT | Role.TUPLE | Role.NUMBER
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_whole_fold = uninterrupted(fold_in_place)
 _scatter_op = op(
     target=Role.INPLACE | Role.KEEP_HALF, indices=_INDICES, updates=Role.NUMBER | Role.STORED
 )
@@ -44,7 +47,9 @@ def _scatter(
     modular = combine in (ADD, SUB, MUL)
     updates = as_values("updates", updates, target, slots.items_shape, working, modular)
     if as_bool("inplace", inplace):
-        fold_in_place(target, updates, slots, combine)
+        # A smaller write is one kernel's, which Ctrl-C cannot split.
+        write = fold_in_place if slots.ids.size * slots.outer * slots.inner < GRAIN else _whole_fold
+        write(target, updates, slots, combine)
         return target
     if dtype is working:
         return primitives.scatter(target, updates, slots=slots, combine=combine)
