@@ -48,6 +48,8 @@ class Primitive(Variants):
         super().__init__(function)
         self._rules: Sequence[Callable[..., Any] | None] | None = None
         self._joint_rule: Callable[..., Any] | None = None
+        # Which of a call's arguments and results the rules may read the values of.
+        self._reads: Callable[[Any, Any], Any] = lambda args, out: (args, out)
 
     def defvjp(self, *rules: Callable[..., Any] | None) -> None:
         """Give one gradient rule for each positional argument, or None for one that gets none.

@@ -21,6 +21,7 @@ from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.op import eagerly
 from jitops._core.checks import as_bool, as_int
 from jitops.autodiff.primitive import primitive
+from jitops.autodiff.stale import owner
 from jitops.autodiff.tangents import push_forward
 from jitops.autodiff.tape import Leaf, Probe, backpropagate, is_float, reachable, unshared
 from jitops.autodiff.variable import recording, seed_for, setting, source_of, traced, transforming
@@ -51,11 +52,6 @@ def _hides_floats(x: Any, depth: int = 3) -> bool:
     if isinstance(x, Collection) and float in map(type, held):
         return True
     return any(_hides_floats(item, depth - 1) for item in held)
-
-
-def _own(x: Any) -> Any:
-    """A copy of a float array or Variable, so that changing one leaves the other."""
-    return x.astype(x.dtype) if is_float(x) and is_native(detach(x)) else x
 
 
 def _zeros_like(x: Array) -> Array:
@@ -91,6 +87,20 @@ class _Trace:
 
     def value(self) -> Any:
         return self.result if self.nested else tree.map_leaves(detach, self.result)
+
+    def changeable_value(self) -> Any:
+        """`value`, with a copy of each array that a gradient rule may read."""
+        read = {
+            id(owner(x))
+            for node in self.calls
+            if node.args is not None
+            for x in tree.leaves(node.primitive._reads(node.args, node.out))
+        }
+
+        def own(y: Any) -> Any:
+            return y.astype(y.dtype) if is_native(detach(y)) and id(owner(detach(y))) in read else y
+
+        return tree.map_leaves(own, self.value())
 
     def pull(self, seeds: Sequence[Array], *, release: bool) -> tuple[Any, ...]:
         """The arguments' gradients, given a seed (or None) for each of `outputs`."""
@@ -170,8 +180,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         ``f(*args)``.
     pullback : callable
         Takes the gradient of `value`, nested like it, and returns a tuple with the gradient of
-        each argument. Integer arguments get None. It may be called many times, and has its own
-        copy of `args` and `value`.
+        each argument. Integer arguments get None. It may be called many times, also after
+        `value` has been changed, but `args` must stay as they are.
 
     Examples
     --------
@@ -181,8 +191,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     """
     arguments = _Arguments(args, range(len(args)))
     with arguments.boundary() as first:
-        trace = _Trace(f, tree.map_leaves(_own, arguments.take(first)))
-        value = first.give(tree.map_leaves(_own, trace.value()))
+        trace = _Trace(f, arguments.take(first))
+        value = first.give(trace.changeable_value())
 
     def pullback(g: Any) -> tuple[Any, ...]:
         if (

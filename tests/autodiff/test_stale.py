@@ -106,10 +106,10 @@ def test_writes_are_noted_only_while_a_recording_lasts():
     assert writes.open_log() is None
 
 
-def test_a_pullback_has_its_own_arrays(device):
+def test_the_value_of_a_vjp_may_be_changed(device):
     x = device.put(np.array([0.0, 1.0]))
-    (y, z), pullback = jo.vjp(lambda x: (np.exp(x), x * x), x)
-    for array in (x, y, z):
+    (y, z), pullback = jo.vjp(lambda x: (np.exp(x).reshape(2), x * x), x)
+    for array in (y, z):
         array *= 5
     np.testing.assert_allclose(
         device.get(pullback(device.put(list(np.ones((2, 2)))))[0]), [1, np.e + 2]

@@ -252,7 +252,7 @@ def test_lstm_is_one_launch_a_step_and_never_waits(cuda):
     lstm, x = nn.LSTM(2, 3).to("cuda"), cuda.put(np.ones((4, 2, 2), np.float32))
     with cuda.counting() as count:
         lstm(x)[0].sum().backward()
-    assert (count.launches, count.waits) == (8, 0)
+    assert (count.launches, count.waits) == (2 * 4 + 2, 0)  # with the sums of the loss and the bias
     with cuda.counting() as count:
         lstm(x, lengths=[1, 3])[0].sum().backward()
     assert count.waits == 0

@@ -1,9 +1,9 @@
 import pytest
 
 from jitops._core.jit import threads
-from jitops._core.loops import exponential_sums, fold, rows
+from jitops._core.loops import exponential_sums, fold, rows, scan
 from jitops._core.rules import streaming
-from jitops.stats import affine_cpu, deviations, scans
+from jitops.stats import affine_cpu, deviations
 from jitops.stats.norms import passes
 
 
@@ -25,7 +25,7 @@ def as_if_large(monkeypatch):
             (affine_cpu, "SMALL", 0),
             (affine_cpu, "HELD_WIDTH", 30),
             (passes, "TINY", 0),
-            (scans, "STEPS", 1),
+            (scan, "STEPS", 1),
             (exponential_sums, "KEPT", 200),
         ):
             monkeypatch.setattr(module, name, value)

@@ -16,6 +16,7 @@ from jitops.stats.norms.passes import Norm
 from jitops.stats.variance import kept_moments
 
 normalize = primitive(passes.normalize)
+normalize._reads = lambda args, out: (args, out[1])
 
 
 def _composed_gradients(
