@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.calls.host_plans import OFTEN
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import one_of
 from jitops._core.devices import parse_device
+from jitops._core.jit import crew
 
 FAMILIES = ("boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random")
 
@@ -47,7 +49,9 @@ def precompile(
     listed = [dtypes] if isinstance(dtypes, str | type | np.dtype) else dtypes
     floats = [one_of("dtypes", np.dtype(dtype).name, ("float32", "float64")) for dtype in listed]
     parse_device(device)
+    if crew.AVAILABLE:
+        crew.run_steps(crew.END, crew.END, 2)  # which compiles what the threads run
     for name in chosen:
         warm_up = importlib.import_module(f"jitops.{name}._warmup").warm_up
-        for dtype in floats * (1 if device == "cpu" else 2):  # a second call records a GPU's plan
+        for dtype in floats * (OFTEN if device == "cpu" else 2):  # the last call records a plan
             warm_up(functools.partial(to_device, device=device), np.dtype(dtype))

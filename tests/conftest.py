@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitops._core.arrays import gpu_interop, kinds
-from jitops._core.calls import replay
+from jitops._core.calls import host_plans, replay
 from jitops._core.jit import compile as compiling
 from jitops._core.jit.fingerprint import OpaqueError
 from tests.support import Device, gpu
@@ -57,9 +57,15 @@ def _no_plans_from_other_tests(monkeypatch):
     monkeypatch.setattr(
         replay.Plans, "run", lambda self, values: used.add(self) or run(self, values)
     )
+    recorded, record = {}, host_plans.NumPyPlans._recorded
+    monkeypatch.setattr(
+        host_plans.NumPyPlans,
+        "_recorded",
+        lambda self, values: record(recorded.setdefault(id(self), self), values),
+    )
     yield
-    for plans in used:
-        plans._replays.clear()
+    for plans in [*(each._replays for each in used), *recorded.values()]:
+        plans.clear()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Replays an op and its gradient on a GPU, for Variables and for tensors that need a gradient.
+"""Replays an op and its gradient, for tensors that need one and for Variables on a GPU.
 
 The tape runs once, on sketches. After that each pass is a plan, and the whole call is one node of
 the tape or of torch's graph. A gradient that is differentiated again goes the ordinary way.
@@ -12,18 +12,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jitops._core.arrays.kinds import CUPY, TORCH, Array, detach, in_dual_level, is_recorded
+from jitops._core.arrays.kinds import (
+    CUPY,
+    HOST_TORCH,
+    TORCH,
+    Array,
+    detach,
+    in_dual_level,
+    is_recorded,
+)
 from jitops._core.calls.replay import (
     Body,
     Call,
-    Plan,
     Plans,
     Replay,
-    buffer_of,
-    buffers_in,
     with_arrays,
 )
-from jitops._core.calls.sketch import CheckFailed, Recording, Unrecordable
+from jitops._core.calls.sketch import CheckFailed, Unrecordable, buffer_of, buffers_in
 from jitops.autodiff.primitive import Primitive
 from jitops.autodiff.tape import Probe, backpropagate, reachable
 from jitops.autodiff.torch_bridge import Versions
@@ -38,7 +43,8 @@ class _Passes:
         self._body, self._values = body, with_arrays(values, itertools.repeat(...))
         self._kind = kind = call.kind
         leaves = [Probe() if watched else None for watched in call.watched()]
-        with Recording() as recording:
+        new_recording, new_plan = call.tools()
+        with new_recording() as recording:
             inputs = call.sketches(recording)
             pairs = zip(inputs, leaves, strict=True)
             result = self.ordinary([traced(x, (leaf, 0)) if leaf else x for x, leaf in pairs])
@@ -57,11 +63,13 @@ class _Passes:
         read, own = buffers_in(recording.steps), {*map(buffer_of, inputs + outputs)}
         self.is_read = [buffer_of(y) in read for y in outputs]
         kept = [recording.whole(buffer) for buffer in sorted(read - own) if buffer < made]
-        self._forward = Plan(recording, forward, range(len(inputs)), outputs + kept, kind)
+        self._forward = new_plan(recording, forward, range(len(inputs)), outputs + kept, kind)
         given = [*inputs, *kept, *itertools.compress(outputs, self.is_read), *seeds]
         self._used = [buffer_of(x) in read for x in given]
         gradients = [found[leaf] for leaf in leaves if leaf in found]
-        self._backward = Plan(recording, recording.steps, [*map(buffer_of, given)], gradients, kind)
+        self._backward = new_plan(
+            recording, recording.steps, [*map(buffer_of, given)], gradients, kind
+        )
 
     def ordinary(self, arrays: Sequence[Array]) -> Any:
         return self._body(with_arrays(self._values, arrays))
@@ -167,4 +175,4 @@ def _function() -> Any:
     return JitopsPlan
 
 
-Plans.with_gradient |= {CUPY: _for_variables, TORCH: _for_tensors}
+Plans.with_gradient |= {CUPY: _for_variables, TORCH: _for_tensors, HOST_TORCH: _for_tensors}

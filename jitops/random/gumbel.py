@@ -15,7 +15,7 @@ from jitops._core.arrays.randomness import new_key
 from jitops._core.arrays.variants import Variants
 from jitops._core.checks import refuse_where
 from jitops._core.jit.compile import kernel
-from jitops._core.jit.threads import run_ranges
+from jitops._core.jit.threads import map_ranges, run_ranges
 from jitops._core.loops.index import Each
 from jitops._core.rules.draws import exponential, uniform64
 from jitops._core.rules.scalar import log, rounded_product
@@ -65,7 +65,7 @@ def _pick_in_rows(lo: int, hi: int, out: Array, probs: Array, n: int, key: Any) 
 def pick(probs: Array, rng: Any, check: bool) -> Array:
     """A class from each row. The generator advances only if the `check` passes."""
     out, flat, n = empty(probs, probs.shape[:-1], np.int64), _flat(probs), probs.shape[-1]
-    if check and not all(run_ranges(_are_distributions, out.size, flat.size, flat, n)):
+    if check and not all(map_ranges(_are_distributions, out.size, flat.size, flat, n)):
         _require_distributions(probs)
     run_ranges(_pick_in_rows, out.size, flat.size * 8, out.ravel(), flat, n, new_key(rng, probs))
     return out

@@ -129,5 +129,5 @@ def load_cupy():
         build = cubins.build
         cubins.build = lambda *args: compiler_without_driver() and build(*args)
         devices._cupy = fake_cupy
-        kinds.GPU_KINDS[kinds.like_cupy(fake_cupy.ndarray)] = kinds.CUPY
+        kinds.PLANNED_KINDS[kinds.like_cupy(fake_cupy.ndarray)] = kinds.CUPY
     return devices.cupy()

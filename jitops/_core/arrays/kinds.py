@@ -23,7 +23,9 @@ Array: TypeAlias = Any
 """A NumPy, CuPy, torch or JAX array, or a Variable. They share no static type."""
 
 NOT_ARRAYS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
-READY_ON_HOST = NOT_ARRAYS | {ndarray}
+ON_HOST: set[type] = {ndarray}
+"""NumPy's array, and what stands in for it while a plan is recorded."""
+READY_ON_HOST = {*NOT_ARRAYS, ndarray}
 """The types that a CPU variant takes as they are."""
 PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that kernels are compiled for."""
@@ -39,7 +41,7 @@ class Traced:
     array: Array
 
     def __init_subclass__(cls) -> None:
-        GPU_KINDS[cls] = TRACED
+        PLANNED_KINDS[cls] = TRACED
 
     def _is_watched(self) -> bool:
         """Whether an op on it would now be recorded."""
@@ -181,7 +183,7 @@ class _Traced(_CuPy):
         return x._is_watched()
 
     def locate(self, x: Array) -> tuple[int, Any] | None:
-        found = GPU_KINDS.get(type(x.array)) is CUPY and CUPY.locate(x.array)
+        found = PLANNED_KINDS.get(type(x.array)) is CUPY and CUPY.locate(x.array)
         return (found[0], (found[1], x._is_watched())) if found else None
 
     def device(self, x: Array) -> int:
@@ -257,12 +259,13 @@ class _Torch(Replayed):
 
     def locate(self, x: Array) -> tuple[int, Any] | None:
         try:
-            if (device := self.device(x)) == CPU or x.is_neg() or in_dual_level():
+            if x.is_neg():
                 return None
-            address, strides = x.data_ptr(), x.stride()
+            device, address, strides = self.device(x), x.data_ptr(), x.stride()
         except (TypeError, RuntimeError):  # the ordinary call says what is wrong with it
             return None
-        key = strides, x.dtype, x.shape, device, address % x.itemsize, _is_watched(x)
+        watched = x.requires_grad and _is_watched(x)
+        key = strides, x.dtype, x.shape, device, address % x.itemsize, watched
         return (address, key) if address else None
 
     def layout_of(self, x: Array) -> Any:
@@ -307,6 +310,20 @@ class _Torch(Replayed):
         return x.to(devices.device_name(device))
 
 
+class _HostTorch(_Torch):
+    """What plans need to know of tensors on the CPU."""
+
+    @property
+    def from_numpy(self) -> Any:
+        return sys.modules["torch"].from_numpy
+
+    def layout_for(self, x: Array) -> Any:
+        return None
+
+    def laid_out(self, x: Array, layout: Any) -> Array:
+        return x.resolve_neg().contiguous()
+
+
 class _Jax(Kind):
     foreign = True
     mutable = False
@@ -344,15 +361,29 @@ class _Jax(Kind):
 
 
 NUMPY, CUPY, TRACED, TORCH, JAX = Kind(), _CuPy(), _Traced(), _Torch(), _Jax()
+HOST_TORCH = _HostTorch()
 
 _BY_TYPE: dict[type, Kind | None] = {np.ndarray: NUMPY}
-GPU_KINDS: dict[type, Replayed] = {}
+PLANNED_KINDS: dict[type, Replayed] = {}
 """The types met so far that plans take. A subclass may give its arrays another meaning."""
 
 
 def like_cupy(cls: type[T]) -> type[T]:
     """Have ops take the instances of a class as they take CuPy's arrays."""
     _BY_TYPE[cls] = CUPY
+    return cls
+
+
+class _LikeNumPy(Kind):
+    def unwrap(self, x: Array) -> Array:
+        return x
+
+
+def like_numpy(cls: type[T]) -> type[T]:
+    """Have ops take the instances of a class as they take NumPy's arrays."""
+    _BY_TYPE[cls] = _LikeNumPy()
+    ON_HOST.add(cls)
+    READY_ON_HOST.add(cls)
     return cls
 
 
@@ -396,7 +427,7 @@ def kind_of(x: object) -> Kind | None:
     except KeyError:
         kind = _BY_TYPE[cls := type(x)] = _classify(x)
         if isinstance(kind, Replayed) and cls.__module__ in _UNSUBCLASSED:
-            GPU_KINDS[cls] = kind
+            PLANNED_KINDS[cls] = kind
         return kind
 
 
@@ -408,9 +439,9 @@ def device_of(x: object) -> int:
 
 def array_module(x: object) -> Any:
     """``numpy`` or ``cupy``, whichever makes arrays on the device of `x`."""
-    if type(x) is ndarray or device_of(x) == CPU:
+    if type(x := detach(x)) is ndarray:
         return np
-    return getattr(detach(x), "recording", None) or devices.cupy()  # see `sketch`
+    return getattr(x, "recording", None) or (np if device_of(x) == CPU else devices.cupy())
 
 
 def detach(x: Array) -> Array:
@@ -429,12 +460,12 @@ def is_cupy(x: object) -> bool:
 
 def is_native(x: object) -> bool:
     """Whether `x` is a NumPy or CuPy array."""
-    return isinstance(x, ndarray) or is_cupy(x)
+    return type(x) in ON_HOST or isinstance(x, ndarray) or is_cupy(x)
 
 
 def is_ready(x: object) -> bool:
     """Whether a variant takes the array `x` as it is. NumPy's subclasses are converted first."""
-    return type(x) is ndarray or is_cupy(x)
+    return type(x) in ON_HOST or is_cupy(x)
 
 
 def ready_on_gpu(values: Iterable[Any]) -> bool:

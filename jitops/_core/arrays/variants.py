@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from numpy import ndarray
-
 from jitops._core import devices
-from jitops._core.arrays.kinds import NUMPY, kind_of
+from jitops._core.arrays.kinds import NUMPY, ON_HOST, kind_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +24,7 @@ class Variants:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         for arg in args:
-            if type(arg) is ndarray or (kind := kind_of(arg)) is NUMPY:
+            if type(arg) in ON_HOST or (kind := kind_of(arg)) is NUMPY:
                 break
             if kind is not None:
                 if arg.data.device_id == devices.current_device():

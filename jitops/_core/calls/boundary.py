@@ -43,9 +43,10 @@ class Role(enum.IntFlag):
     TUPLE = 16  # a tuple holds several arrays; a list is still one array
     SEQUENCE = 32  # a list or a tuple holds several arrays
     STORED = 64  # it goes into another dtype, so a list of integers arrives as `WrittenOut`
+    KEEP_ORDER = 128  # either byte order arrives as it is, for an op that reads only a part
     # The two that write come last, so that one comparison finds both.
-    OUT = 128  # the op writes into it
-    INPLACE = 256  # the op writes into it when called with inplace=True
+    OUT = 256  # the op writes into it
+    INPLACE = 512  # the op writes into it when called with inplace=True
 
 
 # Plain ints: testing an enum member costs several times as much.
@@ -291,7 +292,7 @@ def _supported(name: str, raw: Array, role: int) -> Array:
     """`raw` in native byte order, or a `TypeError` if no op takes its dtype."""
     native = raw.dtype.newbyteorder("=") if raw.dtype.kind != "T" else raw.dtype
     if native in PLAIN_DTYPES or native == np.float16:
-        return raw if raw.dtype.isnative else raw.astype(native)
+        return raw if raw.dtype.isnative or role & Role.KEEP_ORDER else raw.astype(native)
     if role & _TEXT and raw.dtype.kind in "USOT":
         return raw
     raise TypeError(

@@ -11,7 +11,7 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.transfer import is_set
 from jitops._core.jit.compile import kernel, rule
-from jitops._core.jit.threads import run_ranges
+from jitops._core.jit.threads import map_ranges
 from jitops._core.loops.elementwise import sum_rule
 
 _UNSIGNED: dict[Any, Any] = {np.dtype(np.int32): np.uint32, np.dtype(np.int64): np.uint64}
@@ -28,7 +28,7 @@ def _largest_in(lo: int, hi: int, x: Any) -> Any:
 @Variants
 def largest(x: Array) -> int:
     """The maximum of a flat, dense array of integers that is not empty."""
-    return int(max(run_ranges(_largest_in, x.size, x.size // 2, x)))
+    return int(max(map_ranges(_largest_in, x.size, x.size // 2, x)))
 
 
 largest.defcuda(lambda x: int(x.max()))

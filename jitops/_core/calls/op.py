@@ -10,13 +10,25 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
-from numpy import ndarray
+from numpy import generic, ndarray
 
-from jitops._core import devices
-from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, detach, is_cupy
+from jitops._core import devices, tree
+from jitops._core.arrays.kinds import (
+    PLAIN_DTYPES,
+    PLANNED_KINDS,
+    TORCH,
+    Array,
+    Traced,
+    as_array,
+    detach,
+    in_dual_level,
+    is_cupy,
+)
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
+from jitops._core.calls.host_plans import NumPyPlans
 from jitops._core.calls.replay import Plans
+from jitops._core.jit.threads import get_num_threads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,6 +84,10 @@ def _is_ready_on(device: int, x: Any) -> bool:
     )
 
 
+def _as_tensor(x: Any) -> Any:
+    return TORCH.wrap(as_array(x), None) if isinstance(x, ndarray | generic) else x
+
+
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
 
@@ -85,6 +101,7 @@ class _Crossing:
         self.nullable = {*nullable, *(name for name in names if parameters[name].default is None)}
         self.narrow = names[0] if narrow is _FIRST else narrow
         self.writes = max(self.roles.values()) >= _OUT
+        self.numpy_plans = NumPyPlans(self._by_position)
         # A plan would freeze a random op's draw.
         self.plans = (
             None if "rng" in self.parameters else Plans(function.__name__, self._by_position)
@@ -95,6 +112,8 @@ class _Crossing:
         try:
             if self.plans and (result := self.plans.run(tuple(values.values()))) is not None:
                 return result
+            if views := self._views_of_tensors(values):
+                return tree.map_leaves(_as_tensor, self.function(**values | views))
             return self.function(**values) if self._needs_no_boundary(values) else self.call(values)
         except Exception as error:
             devices.name_failure(error, self.function.__name__)
@@ -102,6 +121,23 @@ class _Crossing:
 
     def _by_position(self, values: tuple[Any, ...]) -> Any:
         return self.call(dict(zip(self.parameters, values, strict=True)))
+
+    def _views_of_tensors(self, values: dict[str, Any]) -> dict[str, Array] | None:
+        """The arrays as NumPy's, if all are tensors on the CPU that need nothing else."""
+        views = {}
+        for name in self.roles:
+            if (x := values[name]) is not None or name not in self.nullable:
+                if PLANNED_KINDS.get(type(x)) is not TORCH or x.requires_grad:
+                    return None
+                try:
+                    if TORCH.device(x) != devices.CPU:
+                        return None
+                    views[name] = view = x.numpy()
+                except (TypeError, RuntimeError):  # the boundary converts it, or says why not
+                    return None
+                if view.dtype not in PLAIN_DTYPES:
+                    return None
+        return views if views and not (self.writes or in_dual_level()) else None
 
     def _needs_no_boundary(self, values: dict[str, Any]) -> bool:
         """Whether all arrays are CuPy's, or Variables of them, on the current GPU."""
@@ -150,12 +186,39 @@ class _Crossing:
 # Plain NumPy arrays, and Variables of them, need no conversion either way. A wrapper with the op's
 # own parameters finds that out in half the time of one that takes ``*args`` and ``**kwargs``.
 _WRAPPER = """
-def public({parameters}):
+def public({parameters}):{planned}
     if {all_plain}:
         _result = _function({passed})
 {noted}        return _result
     return _eagerly(_cross, {{{named}}})
 """
+_PLANNED = """
+    if _type({first}) is _ndarray:
+        try:
+            _replay = _find(_key := (_threads(), {key}), _missing)
+        except TypeError:  # an option that cannot be hashed
+            _replay = None
+        if _replay and (_result := _replay(_key, {values})) is not None:
+            return _result"""
+
+
+def _number(value: Any) -> Any:
+    """The key for what stands in place of an array; ``...`` if no plan may take it."""
+    return (type(value), str(value)) if type(value) in (bool, int, float) else ...
+
+
+def _planned(crossing: _Crossing) -> str:
+    def key(name: str) -> str:
+        if name not in crossing.roles:  # -0.0 equals 0.0
+            return (
+                f"_type({name}), {name} if _type({name}) is not _float or {name} else f'{{{name}}}'"
+            )
+        array = f"{name}.shape, {name}.strides, {name}.dtype, {name}.flags.aligned"
+        return f"({array}) if _type({name}) is _ndarray else {name} is None or _number({name})"
+
+    names = list(crossing.parameters)
+    first, keys = next(iter(crossing.roles)), ", ".join(map(key, names))
+    return _PLANNED.format(first=first, key=keys, values=", ".join(names))
 
 
 def _plain_test(name: str, crossing: _Crossing) -> str:
@@ -182,6 +245,7 @@ def _wrapper(crossing: _Crossing) -> Any:
     rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
     source = _WRAPPER.format(
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
+        planned=_planned(crossing) if crossing.plans and not rest else "",
         all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
         passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
         noted="".join(
@@ -196,6 +260,11 @@ def _wrapper(crossing: _Crossing) -> Any:
         "_function": function,
         "_cross": crossing.route,
         "_eagerly": eagerly,
+        "_find": crossing.numpy_plans.get,
+        "_missing": crossing.numpy_plans.missing,
+        "_threads": get_num_threads,
+        "_number": _number,
+        "_float": float,
         "_note": note_written,
         "_passes": _passes,
         "_holds_plain": _holds_plain,

@@ -1,4 +1,4 @@
-"""Plans: what an op does on a GPU for one signature, recorded once and then replayed.
+"""Plans: what an op does for one signature, recorded once and then replayed.
 
 A signature is the kind, dtype and layout of each array, and the value of each option. Replaying
 skips the op's checks and choices, and makes no array but the results.
@@ -12,15 +12,18 @@ from typing import Any, ClassVar
 from jitops._core import devices, tree
 from jitops._core.arrays.kinds import (
     CUPY,
-    GPU_KINDS,
+    HOST_TORCH,
+    PLANNED_KINDS,
+    TORCH,
     TRACED,
     Array,
     Kind,
     Replayed,
     detach,
     device_of,
+    in_dual_level,
 )
-from jitops._core.arrays.layout import is_permuted_dense
+from jitops._core.calls import host_plans
 from jitops._core.calls.sketch import (
     Address,
     CheckFailed,
@@ -29,12 +32,12 @@ from jitops._core.calls.sketch import (
     Sketch,
     Step,
     Unrecordable,
+    place_buffers,
 )
+from jitops._core.jit.threads import get_num_threads
 
 _LITERALS = frozenset({type(None), bool, int, str})
 _MOST_PLANS = 512  # for one op
-_ALIGNMENT = 256  # of each buffer in the scratch
-_NEW, _SEEN = object(), object()
 
 
 class Call:
@@ -49,13 +52,13 @@ class Call:
         self.kind: Any = None
 
     def read(self, values: Sequence[Any]) -> bool:
-        """Take in `values`; say whether they are only options and GPU arrays of one kind."""
+        """Take in `values`; say whether they are only options, and tensors or GPU arrays."""
         key = self.key
         for value in values:
             key.append(cls := type(value))
             if cls in _LITERALS:
                 key.append(value)
-            elif (kind := GPU_KINDS.get(cls)) is not None:
+            elif (kind := PLANNED_KINDS.get(cls)) is not None:
                 found, results = kind.locate(value), CUPY if kind is TRACED else kind
                 if found is None or (self.kind or results) is not results:
                     return False
@@ -73,25 +76,18 @@ class Call:
 
     def watched(self) -> list[bool]:
         """Whether each array is being differentiated."""
-        return [GPU_KINDS[type(x)].needs_grad(x) for x in self.arrays]
+        return [PLANNED_KINDS[type(x)].needs_grad(x) for x in self.arrays]
+
+    def tools(self) -> tuple[type[Recording], Any]:
+        """The classes of its recording and of its plans."""
+        if self.kind is HOST_TORCH:
+            return host_plans.HostRecording, host_plans.HostPlan
+        return Recording, Plan
 
     def sketches(self, recording: Recording) -> list[Sketch]:
         if any(device_of(x) != recording.device.id for x in self.arrays):
             raise Unrecordable
         return [recording.given(*self.kind.layout_of(detach(x))) for x in self.arrays]
-
-
-def buffer_of(x: Sketch) -> int:
-    return x.data.ptr.buffer
-
-
-def _fills_a_buffer(x: Any, recording: Recording) -> bool:
-    whole = type(x) is Sketch and not x.data.ptr.offset and is_permuted_dense(x)
-    return whole and recording.sizes[buffer_of(x)] == x.nbytes
-
-
-def buffers_in(steps: Sequence[Step]) -> set[int]:
-    return {x.buffer for step in steps for x in step.numbers if type(x) is Address}
 
 
 class Plan:
@@ -109,19 +105,9 @@ class Plan:
         outputs: Sequence[Any],
         kind: Replayed,
     ) -> None:
-        if not all(_fills_a_buffer(x, recording) for x in outputs):
-            raise Unrecordable
+        places, self._scratch = place_buffers(recording, steps, given, outputs)
         self._kind, self._device = kind, recording.device.id
         self._layouts = [kind.layout_for(x) for x in outputs]
-        # A run has the address of each given buffer, then of each output, then of the scratch.
-        buffers = [*given, *map(buffer_of, outputs)]
-        places = {buffer: (k, 0) for k, buffer in enumerate(buffers)}
-        if len(places) < len(buffers):
-            raise Unrecordable
-        self._scratch = 0
-        for buffer in sorted(buffers_in(steps) - places.keys()):
-            places[buffer] = len(buffers), self._scratch
-            self._scratch += -(-(recording.sizes[buffer] or 1) // _ALIGNMENT) * _ALIGNMENT
         self._steps = [
             (
                 run,
@@ -165,12 +151,13 @@ def with_arrays(values: tuple[Any, ...], arrays: Iterable[Any]) -> tuple[Any, ..
     """`values` with the next of `arrays` in place of each GPU array or `...`."""
     supply = iter(arrays)
     return tree.map_leaves(
-        lambda x: next(supply) if x is ... or type(x) in GPU_KINDS else x, values
+        lambda x: next(supply) if x is ... or type(x) in PLANNED_KINDS else x, values
     )
 
 
 def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
-    with Recording() as recording:
+    new_recording, new_plan = call.tools()
+    with new_recording() as recording:
         result = body(with_arrays(values, call.sketches(recording)))
     if type(result) is not Pending:
         several = type(result) is tuple
@@ -178,7 +165,7 @@ def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Repla
             (lambda *x: x) if several else lambda x: x, result if several else [result]
         )
     finish, given = result.finish, range(len(call.arrays))
-    plan = Plan(recording, recording.steps, given, result.arrays, call.kind)
+    plan = new_plan(recording, recording.steps, given, result.arrays, call.kind)
     return lambda call: finish(*plan.run(call.addresses))
 
 
@@ -195,18 +182,21 @@ class Plans:
     def run(self, values: tuple[Any, ...]) -> Any:
         """The op's result, or None if the call has to go the ordinary way.
 
-        A signature is recorded when it comes a second time, which that of a ragged batch may never.
+        A signature is recorded when it has come again, which that of a ragged batch may never.
         """
         call = Call()
-        if not call.read(values) or call.kind is None:
+        if not call.read(values) or call.kind is None or (call.kind is TORCH and in_dual_level()):
             return None
-        key = devices.current_device(), *call.key
-        if (replay := self._replays.get(key, _NEW)) is _NEW:
+        if call.kind is TORCH and TORCH.device(call.arrays[0]) == devices.CPU:
+            call.kind, key, often = HOST_TORCH, (get_num_threads(), *call.key), host_plans.OFTEN
+        else:
+            key, often = (devices.current_device(), *call.key), 2
+        if type(replay := self._replays.get(key, 0)) is int:  # the calls so far
             if len(self._replays) >= _MOST_PLANS:
                 self._replays.clear()
-            self._replays[key] = _SEEN
-            return None
-        if replay is _SEEN:
+            if replay + 1 < often:
+                self._replays[key] = replay + 1
+                return None
             try:
                 record = Plans.with_gradient[call.kind] if any(call.watched()) else _record
                 replay = record(self._name, self._body, call, values)
@@ -216,4 +206,6 @@ class Plans:
         try:
             return replay and replay(call)
         except CheckFailed:
+            if call.kind is HOST_TORCH:  # perhaps as every call will
+                self._replays[key] = -100 * often
             return None

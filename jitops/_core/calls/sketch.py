@@ -1,8 +1,8 @@
-"""Stand-ins for CuPy arrays that have a layout and no memory.
+"""Stand-ins for arrays that have a layout and no memory.
 
 Code that runs on them has its allocations and launches written down in a `Recording`. Whatever else
-it tries, such as reading a value or calling one of CuPy's own kernels, raises `Unrecordable`. So a
-recording that completes holds all that the code does for any arrays of those layouts.
+it tries, such as reading a value or calling most of NumPy, raises `Unrecordable`. So a recording
+that completes holds all that the code does for any arrays of those layouts.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jitops._core import devices, tree
 from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, like_cupy
+from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import cuda_kernel, diverted
 from jitops._core.jit.driver import Dimensions, Program, read_words
@@ -27,6 +28,7 @@ from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.scalar import itself, sqrt
 from jitops._core.rules.warp import thread_count, thread_index
 
+_ALIGNMENT = 256  # of each buffer in the scratch
 _TO_DEVICE = 3  # cudaMemcpyDeviceToDevice
 # Those that give CuPy's bits in a kernel of ours.
 _OPERATORS: dict[Any, Any] = {
@@ -69,9 +71,9 @@ class Address:
 
 
 class Step(NamedTuple):
-    """``run(stream, numbers)`` queues work. It may return numbers that it has read."""
+    """On a GPU, ``run(stream, numbers)`` queues work. It may return numbers that it has read."""
 
-    run: Callable[[int, Sequence[Any]], Any]
+    run: Any  # on the CPU: the kernel's entry, its range, and the parts that it is worth
     numbers: list[Any]  # with an `Address` for each pointer
 
 
@@ -135,14 +137,14 @@ def _choice_in_type(kind: Any) -> Any:
 
 def _promoted(*operands: Any) -> tuple[Any, list[Any]]:
     """The scalar type in which NumPy would combine sketches and numbers, and them for a kernel."""
-    arrays = [x._dense() for x in operands if type(x) is Sketch]
+    arrays = [x._dense() for x in operands if isinstance(x, Sketch)]
     numbers = [x for x in operands if isinstance(x, int | float | np.generic)]
     if len(arrays) + len(numbers) < len(operands):
         _refuse()
     dtype = np.result_type(*[x.dtype for x in arrays], *numbers)
     if dtype not in PLAIN_DTYPES or dtype.kind == "b":
         _refuse()
-    return dtype.type, [x if type(x) is Sketch else dtype.type(x) for x in operands]
+    return dtype.type, [x if isinstance(x, Sketch) else dtype.type(x) for x in operands]
 
 
 def _mapped(function: Any, dtype: Any, *operands: Any) -> Sketch:
@@ -173,7 +175,7 @@ class Sketch(NDArrayOperatorsMixin):
     def _view(self, shape: Shape, strides: Shape, dtype: Any = None, offset: int = 0) -> Sketch:
         address = Address(self.data.ptr.buffer, self.data.ptr.offset + offset)
         dtype = self.dtype if dtype is None else dtype
-        return Sketch(self.recording, address, dtype, shape, strides)
+        return type(self)(self.recording, address, dtype, shape, strides)
 
     def _dense(self) -> Sketch:
         return self if self._c_contiguous else _refuse()
@@ -196,7 +198,7 @@ class Sketch(NDArrayOperatorsMixin):
             return self.recording.zeros(self.shape, self.dtype)
         if function is np.broadcast_to and args[1:] == (self.shape,):
             return self
-        if function is not np.where or len(args) != 3 or type(args[0]) is not Sketch:
+        if function is not np.where or len(args) != 3 or not isinstance(args[0], Sketch):
             _refuse()
         kind, choices = _promoted(*args[1:])
         return _mapped(_choice_in_type(kind), kind, args[0]._dense(), *choices)
@@ -285,23 +287,25 @@ class Recording:
     """
 
     __getattr__ = _refuse
+    sketch: type[Sketch] = Sketch
+    diverted = diverted
 
     def __init__(self) -> None:
-        self.device = devices.cupy().cuda.Device()
+        self.device: Any = devices.cupy().cuda.Device()
         self.sizes: list[int] = []  # the bytes in each buffer; -1 if the caller owns it
         self.steps: list[Step] = []
 
     def __enter__(self) -> Recording:
-        self._token = diverted.set(self._note_launch)
+        self._token = self.diverted.set(self._note_launch)
         return self
 
     def __exit__(self, *_: object) -> None:
-        diverted.reset(self._token)
+        self.diverted.reset(self._token)
 
     def given(self, dtype: np.dtype[Any], shape: Shape, strides: Shape) -> Sketch:
         """An argument of the call."""
         self.sizes.append(-1)
-        return Sketch(self, Address(len(self.sizes) - 1), dtype, shape, strides)
+        return self.sketch(self, Address(len(self.sizes) - 1), dtype, shape, strides)
 
     def empty(self, shape: Any, dtype: Any = float) -> Sketch:
         shape, dtype = _shape_of(shape), np.dtype(dtype)
@@ -310,7 +314,7 @@ class Recording:
         return out
 
     def whole(self, buffer: int) -> Sketch:
-        return Sketch(self, Address(buffer), np.dtype(np.uint8), (self.sizes[buffer],), (1,))
+        return self.sketch(self, Address(buffer), np.dtype(np.uint8), (self.sizes[buffer],), (1,))
 
     def full(self, shape: Any, value: Any, dtype: Any) -> Sketch:
         out = self.empty(shape, dtype)
@@ -326,3 +330,32 @@ class Recording:
         if any(isinstance(x, devices.cupy().ndarray) for x in tree.leaves(args)):
             _refuse()  # its address will not last
         self.steps.append(Step(functools.partial(program, dimensions), flat))
+
+
+def buffer_of(x: Sketch) -> int:
+    return x.data.ptr.buffer
+
+
+def buffers_in(steps: Sequence[Step]) -> set[int]:
+    return {x.buffer for step in steps for x in step.numbers if type(x) is Address}
+
+
+def place_buffers(
+    recording: Recording, steps: Sequence[Step], given: Sequence[int], outputs: Sequence[Any]
+) -> tuple[dict[int, tuple[int, int]], int]:
+    """Which of a run's addresses each buffer starts from, with an offset; and the scratch's size.
+
+    A run has the address of each `given` buffer, then of each output, then of the scratch.
+    """
+    for x in outputs:
+        whole = isinstance(x, Sketch) and not x.data.ptr.offset and is_permuted_dense(x)
+        if not whole or recording.sizes[buffer_of(x)] != x.nbytes:
+            raise Unrecordable
+    buffers, scratch = [*given, *map(buffer_of, outputs)], 0
+    places = {buffer: (k, 0) for k, buffer in enumerate(buffers)}
+    if len(places) < len(buffers):
+        raise Unrecordable
+    for buffer in sorted(buffers_in(steps) - places.keys()):
+        places[buffer] = len(buffers), scratch
+        scratch += -(-(recording.sizes[buffer] or 1) // _ALIGNMENT) * _ALIGNMENT
+    return places, scratch

@@ -29,7 +29,7 @@ def to_host(name: str, value: Any) -> Array:
 
 def is_set(flag: Array) -> bool:
     """Whether an int64, which kernels leave at 0 unless the input is bad, is not. It waits."""
-    if type(flag) is Sketch:
+    if isinstance(flag, Sketch):
         flag.expect_zero()
         return False
     return any(driver.read(flag)) if kind_of(flag) is CUPY else bool(flag.item())
@@ -40,7 +40,7 @@ def after_reading(words: Array, finish: Callable[..., Any], *arrays: Array) -> A
 
     As an op's last step this can be replayed. `finish` may then be given tensors.
     """
-    if type(words) is Sketch:
+    if isinstance(words, Sketch):
         return words.read_for(finish, arrays)
     return finish(*arrays, driver.read(words) if kind_of(words) is CUPY else words.tolist())
 

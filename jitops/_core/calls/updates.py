@@ -14,7 +14,7 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.writes import open_log
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.devices import CPU
-from jitops._core.jit.threads import run_ranges, threads_for
+from jitops._core.jit.threads import map_ranges, threads_for
 from jitops._core.loops.index import Each
 
 _FLOATS = frozenset(map(np.dtype, "fd"))
@@ -115,7 +115,7 @@ def _applied_together(update: Each, jobs: list[Job]) -> bool:
     ):
         return False
     starts = [0, *itertools.accumulate(pair.x.size for pair, _ in jobs)]
-    run_ranges(_apply_range, starts[-1], work, update, jobs, starts)
+    map_ranges(_apply_range, starts[-1], work, update, jobs, starts)
     for pair, _ in jobs:
         if pair._boundary:
             pair._boundary.give(None)

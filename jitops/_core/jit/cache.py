@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import pickle
 import sys
@@ -20,6 +21,10 @@ import llvmlite
 import numba
 import numpy as np
 
+LIMIT = 1 << 29  # bytes
+_PRUNE_EVERY = 50  # builds, since listing a full folder takes a tenth of the time of one
+_NAME = 40  # characters
+_stores = itertools.count()
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -49,7 +54,7 @@ def _toolchain() -> tuple[object, ...]:
 
 
 def _path(identity: object) -> Path | None:
-    name = hashlib.sha256(repr((identity, _toolchain())).encode()).hexdigest()[:40]
+    name = hashlib.sha256(repr((identity, _toolchain())).encode()).hexdigest()[:_NAME]
     folder = cache_dir()
     return folder and folder / f"{name}.kernel"
 
@@ -66,6 +71,8 @@ def load(identity: object) -> Any:
         stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # which says that it is still in use
     digest, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     try:
         return pickle.loads(payload) if _digest(path, payload) == digest else None
@@ -82,6 +89,22 @@ def store(identity: object, payload: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(_digest(path, payload) + payload)
         draft.replace(path)
+        if next(_stores) % _PRUNE_EVERY == 0:
+            _prune(path.parent)
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _prune(folder: Path) -> None:
+    """Remove the builds used least recently, until the rest are within the `LIMIT`."""
+    builds = []
+    for path in folder.glob("?" * _NAME + ".kernel"):
+        with contextlib.suppress(OSError):  # another process may be at it too
+            builds.append(((found := path.stat()).st_mtime, found.st_size, path))
+    excess = sum(size for _, size, _ in builds) - LIMIT
+    for _, size, path in sorted(builds):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= size

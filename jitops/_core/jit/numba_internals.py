@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 import numba
+from llvmlite import ir
 
 from jitops._core.jit import cache
 
@@ -64,6 +65,29 @@ def lean_options(allocates: bool) -> dict[str, bool]:
     return options
 
 
+def native_function(dispatcher: Any, types: tuple[Any, ...]) -> tuple[int, list[str]] | None:
+    """The address of a build, and the LLVM types of its parameters after the first two.
+
+    Those take the result, here an integer or nothing, and an error. It returns above 0 for one.
+    """
+    dispatcher.compile(types)
+    try:
+        build = dispatcher.overloads[types]
+        described, context = build.fndesc, build.target_context
+        if not isinstance(described.restype, _WORD_RESULTS):
+            return None
+        llvm_type = context.call_conv.get_function_type(described.restype, described.argtypes)
+        names = ["ptr" if isinstance(x, ir.PointerType) else str(x) for x in llvm_type.args]
+        address = build.library.get_pointer_to_function(described.llvm_func_name)
+        if not address or names[:4] != ["ptr", "ptr", "i64", "i64"]:
+            raise TypeError(f"its parameters are {names}")
+        return address, names[2:]
+    except (AttributeError, KeyError, TypeError) as error:
+        _warn(_lacks(f"a way to call a build directly ({error})"), "small calls are slower")
+        return None
+
+
+_WORD_RESULTS = numba.types.NoneType, numba.types.Boolean, numba.types.Integer
 _NO_CACHE = "CPU kernels are compiled anew in every process"
 
 
@@ -83,7 +107,8 @@ class _DiskCache:
             self._processor = target_context.codegen().magic_tuple()
             if (packed := cache.load((self._key, str(sig), self._processor))) is None:
                 return None
-            target_context.refresh()
+            # A build needs only the runtime. Numba's own cache loads all that a compile does.
+            _private("runtime:rtsys").initialize(target_context)
             return rebuild(target_context, *packed)
         except (ImportError, AttributeError, TypeError) as error:
             _warn(_lacks(f"a way to load a build ({error})"), _NO_CACHE)

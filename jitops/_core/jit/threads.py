@@ -1,4 +1,4 @@
-"""A small thread pool for kernels that release the GIL.
+"""Sharing work among threads: a kernel's among the `crew`, and Python's on a small pool.
 
 Numba's ``prange`` is not used: with GNU OpenMP it kills forked children, and with its own work
 queue it aborts under concurrent Python threads. Here the calling thread always works too, so a
@@ -8,18 +8,28 @@ call finishes even if every worker is busy with another thread's job.
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from jitops._core.checks import as_int
+from jitops._core.jit import crew
+from jitops._core.jit.compile import Kernel
+from jitops._core.jit.cores import usable_cores
+from jitops._core.jit.entries import entry_of
+from jitops._core.jit.signatures import spread
 
 # Below this many simple element operations, waking a thread costs more than it saves.
 GRAIN = 1 << 17
-_PARTS_PER_THREAD = 4
+# The same where compiled code hands the work over, to a thread that may still be awake.
+PLANNED_GRAIN = 1 << 14
+diverted: ContextVar[Callable[..., None] | None] = ContextVar("diverted", default=None)
+"""While set, it gets what `run_ranges` is given: the kernel, `n`, the work and the arguments."""
 
 
 class _Pool:
@@ -63,17 +73,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores or 1, int(limit)) if limit.isdecimal() and int(limit) else cores or 1
+def _is_loading_data() -> bool:
+    """Whether this is a worker of torch's DataLoader, whose siblings fill the other cores."""
+    ask = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return ask is not None and ask() is not None
 
 
 def get_num_threads() -> int:
     """Return the most threads that one CPU op uses.
 
     Until `set_num_threads` is called, this is the number of cores that the process may run on,
-    or ``OMP_NUM_THREADS`` if that is lower.
+    or its control group's CPU quota or ``OMP_NUM_THREADS`` if lower, and 1 in a worker of torch's
+    ``DataLoader``. ``threadpoolctl.threadpool_limits`` applies too.
 
     Examples
     --------
@@ -86,8 +97,8 @@ def get_num_threads() -> int:
     if _chosen is not None:
         return _chosen
     if _default is None:
-        _default = _default_threads()
-    return _default
+        _default = usable_cores()
+    return 1 if _is_loading_data() else _default
 
 
 def set_num_threads(n: int) -> None:
@@ -110,6 +121,33 @@ def set_num_threads(n: int) -> None:
     _chosen = as_int("n", n, minimum=1)
 
 
+def _join_threadpoolctl() -> None:
+    threadpoolctl = importlib.import_module("threadpoolctl")
+
+    class Controller(threadpoolctl.LibController):  # type: ignore[name-defined]
+        user_api = internal_api = "jitops"
+        filename_prefixes = ("libllvmlite", "llvmlite")  # it looks for a loaded library
+
+        def get_num_threads(self) -> int:
+            return get_num_threads()
+
+        def set_num_threads(self, n: int) -> None:
+            global _chosen
+            _chosen = None  # so that putting the default back does not freeze it
+            if n != get_num_threads():
+                set_num_threads(n)
+
+        def get_version(self) -> str:
+            return sys.modules["jitops"].__version__
+
+    threadpoolctl.register(Controller)
+
+
+if importlib.util.find_spec("threadpoolctl"):
+    with contextlib.suppress(AttributeError):  # before 3.2 it took no other libraries
+        _join_threadpoolctl()
+
+
 @contextlib.contextmanager
 def single_threaded() -> Iterator[None]:
     """Keep this thread's ops off the pool, for tasks whose scheduler already fills the cores."""
@@ -130,6 +168,8 @@ def run_parts(task: Callable[[int], Any], parts: int) -> list[Any]:
 
     No part is still running when this returns or raises, on Ctrl-C included.
     """
+    if divert := diverted.get():
+        divert(task, parts, 0, ())  # which refuses what is no kernel
     helpers = min(parts, get_num_threads()) - 1
     if helpers <= 0:
         return [task(part) for part in range(parts)]
@@ -161,13 +201,39 @@ def run_parts(task: Callable[[int], Any], parts: int) -> list[Any]:
     return results
 
 
-def run_ranges(kernel: Callable[..., Any], n: int, work: int, *args: Any) -> list[Any]:
-    """Call ``kernel(lo, hi, *args)`` on ranges that cover ``range(n)``; list the results.
+def map_ranges(function: Callable[..., Any], n: int, work: int, *args: Any) -> list[Any]:
+    """Call ``function(lo, hi, *args)`` on ranges that cover ``range(n)``; list the results.
 
     `work` estimates the whole job in simple element operations. The ranges depend on the thread
     count; use `run_parts` where the result must not.
     """
     if work < 2 * GRAIN or n < 2 or (threads := threads_for(work)) == 1:
-        return [kernel(0, n, *args)]
-    parts = min(n, threads * _PARTS_PER_THREAD, work // GRAIN)
-    return run_parts(lambda p: kernel(n * p // parts, n * (p + 1) // parts, *args), parts)
+        return [function(0, n, *args)]
+    parts = min(n, threads * crew.PARTS_PER_THREAD, work // GRAIN)
+    return run_parts(lambda p: function(n * p // parts, n * (p + 1) // parts, *args), parts)
+
+
+def run_ranges(kernel: Callable[..., Any], n: int, work: int, *args: Any) -> bool:
+    """Like `map_ranges`, but say whether any result is true, which a plan takes to be rare.
+
+    A `Kernel` is shared out from compiled code, in a tenth of the time.
+    """
+    if divert := diverted.get():
+        return bool(divert(kernel, n, work, args))
+    if work < 2 * GRAIN or n < 2 or (threads := get_num_threads()) == 1:
+        return bool(kernel(0, n, *args))
+    numbers: list[Any] = []
+    try:
+        signature = spread(args, numbers, id)
+    except TypeError:
+        signature = None
+    native = crew.AVAILABLE and type(kernel) is Kernel and signature is not None
+    if not (native and (entry := entry_of(kernel, signature))):  # type: ignore[arg-type]
+        return any(map_ranges(kernel, n, work, *args))
+    words, parts = entry.packer.pack(*numbers), max(crew.LARGE, work // PLANNED_GRAIN)
+    step = crew.step_of(entry, n, parts, words, [(k, k, True, 0) for _, k in entry.places])
+    outcome = crew.run_steps(step + crew.END, words, threads)
+    if outcome & crew.RAISED:
+        kernel(0, n, *args)  # only Numba can make the exception
+        raise MemoryError("a kernel has failed on one of its threads")
+    return bool(outcome)

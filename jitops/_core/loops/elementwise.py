@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.allocation import SURE_TO_FIT, require_memory
-from jitops._core.arrays.kinds import Array, array_module, kind_of
+from jitops._core.arrays.kinds import ON_HOST, Array, array_module, kind_of
 from jitops._core.jit.compile import REORDER, Kernel, kernel
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.generate import generate
@@ -218,13 +218,21 @@ def map_rule(
         require_memory("the result", shape, dtype, like)
     xp = array_module(like)
     out = xp.empty(shape, dtype)
-    if size and xp is np:
+    if size and (xp is np or type(like) in ON_HOST):
         flat = stretch(flat, stretched) if stretched else flat
         run_ranges(loop, size, size * cost, sizes, steps, out.ravel(), *flat)
     elif size:
         on_gpu = _cuda_loop(_CUDA_MAP, function, walk.pattern, len(walk.sizes))
         on_gpu.cover(-(-size // 4), size, walk.sizes, walk.steps, out.ravel(), *flat)
     return out
+
+
+@kernel
+def _add_totals(lo: int, hi: int, totals: Any, divisor: float, out: Any) -> None:
+    total = 0.0
+    for part in totals:
+        total += part
+    out[0] = total / divisor
 
 
 def sum_rule(
@@ -247,11 +255,12 @@ def sum_rule(
     xp = array_module(like)
     if not size:
         return xp.zeros((), result)
-    if xp is np:
+    if xp is np or type(like) in ON_HOST:
         flat = stretch(flat, stretched) if stretched else flat
-        totals = np.empty(-(-size // _SUM_BLOCK))
+        totals, out = xp.empty(-(-size // _SUM_BLOCK)), xp.empty((), result)
         run_ranges(loop, totals.size, size * cost, size, sizes, steps, _zero(dtype), totals, *flat)
-        return np.array(sum(totals.tolist()) / divisor, result)
+        run_ranges(_add_totals, 1, 1, totals, float(divisor), out.ravel())
+        return out
     on_gpu, out = (
         _cuda_loop(_CUDA_SUM, function, walk.pattern, len(walk.sizes)),
         xp.empty((), result),

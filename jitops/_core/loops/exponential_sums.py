@@ -6,9 +6,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import ON_HOST, Array
 from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops._core.jit.threads import run_ranges
@@ -20,7 +19,7 @@ from jitops._core.loops.row_steps import row_map, row_max, row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import below, decay, inverse, log_total, probability
 from jitops._core.rules.scalar import masked
-from jitops._core.rules.streaming import lookahead
+from jitops._core.rules.streaming import STACK_ITEMS, lookahead, stack_like
 
 f32 = np.float32
 KEPT = 1 << 18  # the longest row whose exponentials the CPU stores
@@ -88,6 +87,14 @@ def _stored_row(row: int, team: Any, x: Any, n: int, scale: Any, out: Any, kept:
     _scale(team, out[row * n : row * n + n], (line, kept, _factor(total, scale, row)))
 
 
+_stored_body = _stored_row.body
+
+
+@Rows
+def _stacked_row(row: int, team: Any, x: Any, n: int, scale: Any, out: Any) -> None:
+    _stored_body(row, team, x, n, scale, out, stack_like(x))
+
+
 def _with_scratch(lo: int, hi: int, ahead: int, x: Array, n: int, *arrays: Array) -> None:
     _stored_row.cpu(lo, hi, ahead, x, n, *arrays, np.empty(n, x.dtype))
 
@@ -95,7 +102,9 @@ def _with_scratch(lo: int, hi: int, ahead: int, x: Array, n: int, *arrays: Array
 class _Softmax(Rows):
     def run(self, rows: int, n: int, run: int, cost: int, x: Array, *args: Any) -> None:
         """On the CPU, a second exponential costs more than a round trip through the cache."""
-        if type(x) is ndarray and n <= KEPT:
+        if type(x) in ON_HOST and n <= STACK_ITEMS:
+            _stacked_row.run(rows, n, run, cost, x, *args)
+        elif type(x) in ON_HOST and n <= KEPT:
             run_ranges(_with_scratch, rows, cost * x.size, lookahead(x.nbytes, n), x, *args)
         else:
             super().run(rows, n, run, cost, x, *args)

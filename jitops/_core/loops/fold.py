@@ -38,7 +38,7 @@ class _Plan(NamedTuple):
     beside: int  # how many groups lie side by side in memory
     kept: Shape
     loop: Any  # for the CPU
-    whole: tuple[Any, ...]  # its first arguments for doing all the work in one call
+    whole: tuple[Any, ...]  # its tasks, and its first arguments if each group is one part
 
 
 @functools.lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ def _plan(fold: Fold, axes: Shape, shapes: tuple[Shape | None, ...]) -> _Plan:
     groups, length = math.prod(kept), math.prod(reduced)
     loop = loop_for(COLUMNS if beside > 1 else ROWS, fold, pattern)
     tasks = groups // beside * -(-beside // TILE)
-    whole = 0, tasks, False, (groups, length, 1, length), *tables, _NO_PARTIALS
+    whole = tasks, False, (groups, length, 1, length), *tables, _NO_PARTIALS
     return _Plan(
         fold, pattern, tables, groups, length, beside, reduction(shape, axes).kept, loop, whole
     )
@@ -80,13 +80,13 @@ def _split(plan: _Plan, parts: int, unit: int = 1) -> tuple[int, int, int, int]:
 @Variants
 def _run(x: Array, plan: _Plan, arrays: list[Array]) -> None:
     if x.size <= PART:
-        plan.loop(*plan.whole, *arrays)
+        run_ranges(plan.loop, plan.whole[0], x.size, *plan.whole[1:], *arrays)
         return
-    loop, tasks = plan.loop, plan.whole[1]
+    loop, tasks = plan.loop, plan.whole[0]
     shortest = max(PART_ROWS, PART // min(plan.beside, TILE))
     split = _split(plan, min(plan.length // shortest, -(-_ENOUGH_TASKS // tasks)))
     parts = split[2]
-    partial = np.empty(parts * plan.fold.width * plan.groups) if parts > 1 else _NO_PARTIALS
+    partial = array_module(x).empty(parts * plan.fold.width * plan.groups * (parts > 1))
     args = (split, *plan.tables, partial, *arrays)
     run_ranges(loop, tasks * parts, x.size, False, *args)
     if parts > 1:

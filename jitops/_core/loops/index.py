@@ -9,9 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numpy import ndarray
-
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import ON_HOST, Array
 from jitops._core.jit.compile import Kernel, built_once, kernel, rule
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
 from jitops._core.jit.generate import generate
@@ -50,7 +48,7 @@ class Each:
 
         Arrays are C-contiguous. `cost` is the work for one index, in simple operations.
         """
-        if type(first) is ndarray:
+        if type(first) in ON_HOST:
             run_ranges(self.cpu, n, n * cost, first, *rest)
         else:
             self.cuda.cover(n, n, first, *rest)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.kinds import ON_HOST, Array, detach
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.moments import long_difference
@@ -18,7 +17,7 @@ def may_round(x: Array) -> bool:
     """Whether `x` may hold integers that float64 cannot. A GPU is not waited for to find out."""
     if x.dtype not in LONG or not x.size:
         return False
-    return type(x := detach(x)) is not ndarray or not -_EXACT <= int(x.min()) <= x.max() <= _EXACT
+    return type(x := detach(x)) not in ON_HOST or not -_EXACT <= int(x.min()) <= x.max() <= _EXACT
 
 
 def deviations(x: Array, pivots: Array) -> Array:

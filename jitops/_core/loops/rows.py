@@ -10,9 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numpy import ndarray
-
-from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.kinds import ON_HOST, Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.devices import multiprocessors
@@ -92,7 +90,7 @@ class Rows:
         A row has stretches of `n` neighbours, which the body takes a `run` at a time. `cost` is the
         work for one element, in simple operations.
         """
-        if type(x) is ndarray:
+        if type(x) in ON_HOST:
             run_ranges(self.cpu, rows, cost * x.size, lookahead(x.nbytes, n), x, *args)
         else:
             widest = max(lanes_for(run), min(WARP, power_of_two(run)))

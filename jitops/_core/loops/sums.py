@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array, as_array
+from jitops._core.arrays.kinds import ON_HOST, Array, as_array
 from jitops._core.arrays.layout import unexpanded
 from jitops._core.jit.compile import rule
 from jitops._core.loops.axes import in_memory_order, reduction
@@ -49,7 +48,7 @@ def wide_sum(x: Array, axes: Shape, divisor: float = 1) -> Array:
         whole = reduction(x.shape, axes)
         out = wide_sum(once, axes, divisor * reduction(once.shape, axes).length / whole.length)
         return out if out.shape == whole.kept else np.broadcast_to(out, whole.kept).copy()
-    by_numpy = type(x) is ndarray and (x.size <= FEW or dtype == f64)
+    by_numpy = type(x) in ON_HOST and (x.size <= FEW or dtype == f64)
     if by_numpy or dtype.itemsize == 2 or not x.size:
         out = x.sum(axes, f64, None, True)
         return as_array(out if divisor == 1 else out / divisor).astype(dtype, copy=False)
@@ -58,6 +57,6 @@ def wide_sum(x: Array, axes: Shape, divisor: float = 1) -> Array:
 
 def wide_sum_of_squares(x: Array, axes: Shape) -> Array:
     """The float64 sum of the squares over `axes`, which are kept."""
-    if type(x) is ndarray and x.size <= FEW:
+    if type(x) in ON_HOST and x.size <= FEW:
         return as_array(np.square(x, dtype=f64).sum(axes, keepdims=True))
     return in_memory_order(_folded, x, axes=axes, fold=_SQUARES, dtype=f64)

@@ -25,14 +25,15 @@ def lookahead(nbytes: int, row: int) -> int:
 
 
 @intrinsic
-def stack_like(context: Any, array: Any) -> Any:
-    """A pointer to `STACK_ITEMS` values of the dtype of `array`, which alias no argument."""
+def stack_like(context: Any, like: Any) -> Any:
+    """A pointer to `STACK_ITEMS` values like a number or an array's, which alias no argument."""
+    kind = getattr(like, "dtype", like)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         with builder.goto_entry_block():
-            return builder.alloca(context.get_value_type(array.dtype), STACK_ITEMS)
+            return builder.alloca(context.get_value_type(kind), STACK_ITEMS)
 
-    return types.CPointer(array.dtype)(array), build
+    return types.CPointer(kind)(like), build
 
 
 @intrinsic

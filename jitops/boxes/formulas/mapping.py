@@ -10,7 +10,7 @@ import numpy as np
 
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.dtypes import as_float, cast, float_dtype
-from jitops._core.arrays.kinds import Array, detach, is_recorded
+from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.checks import common_shape
@@ -109,10 +109,20 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     return box_pairs
 
 
+@Each
+def _transpose(i: Any, columns: Any, boxes: Any, m: int, width: int) -> None:
+    """Each list of `m` boxes as `width` rows of coordinates, which the CPU reads as vectors."""
+    batch, j = split(i64(i), m)
+    for k in range(width):
+        columns[(batch * width + k) * m + j] = boxes[i64(i) * width + k]
+
+
 @Variants
 def _pairs(a: Array, b: Array, formula: Formula, options: Any, out: Array) -> None:
     rows, sizes = a.size // formula.width, (a.shape[-2], b.shape[-2])
-    args = dense(a).ravel(), b.swapaxes(-1, -2).flatten(), options, out.ravel()
+    columns = array_module(b).empty(b.size, b.dtype)
+    _transpose.run(b.size // formula.width, 4, columns, dense(b).ravel(), sizes[1], formula.width)
+    args = dense(a).ravel(), columns, options, out.ravel()
     run_ranges(_pairs_cpu(formula), rows, out.size * formula.cost, *sizes, *args)
 
 

@@ -16,7 +16,7 @@ from jitops._core.calls.op import op
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
-from jitops._core.jit.threads import run_ranges
+from jitops._core.jit.threads import map_ranges
 from jitops._core.rules.warp import thread_count, thread_index
 from jitops.boxes.arguments import dense_floats, nan_error
 from jitops.boxes.formulas.upright import METRICS
@@ -81,7 +81,7 @@ def _detect(
             _collect_image(image, kept, classes, by_class, out_boxes, out_classes, out_rows)
             counts[image], out_scores[image, : len(kept)] = len(kept), own.flat[kept]
 
-    run_ranges(detect, images, scores.size // 4)
+    map_ranges(detect, images, scores.size // 4)
     if check:
         _refuse_nan(firsts, classes)
 

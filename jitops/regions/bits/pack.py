@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jitops._core.jit import threads
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP
-from jitops._core.jit.threads import run_parts, threads_for
+from jitops._core.jit.threads import run_ranges, threads_for
 from jitops._core.rules.quads import WIDEST, fetcher, positions, unrolled
 from jitops._core.rules.scalar import popcount
 from jitops.regions.bits.planes import (
@@ -34,9 +34,6 @@ from jitops.regions.bits.source import A_VALUE, NOTHING, Source, is_foreground
 
 BLOCK_SHIFT = BLOCK.bit_length() - 1
 
-Strip = tuple[int, int, int, int]
-"""A range of words, and the numbers of runs that start before its two ends."""
-
 
 @rule
 def _read_word(values: Any, background: Any, mode: int, by_value: bool, at: int) -> tuple[Any, Any]:
@@ -57,7 +54,7 @@ def _read_word(values: Any, background: Any, mode: int, by_value: bool, at: int)
     return found, changes
 
 
-@kernel
+@rule
 def pack(
     lo: int,
     hi: int,
@@ -103,26 +100,45 @@ def pack(
     return runs
 
 
-def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, list[Strip]]:
-    """Run `pack` in a strip for each thread. `how` is its arguments from `by_value` on."""
+@kernel
+def _pack_each(lo: int, hi: int, edges: Any, *args: Any) -> None:
+    for k in range(lo, hi):
+        edges[k + 1, 1] = pack(edges[k, 0], edges[k + 1, 0], *args)
+
+
+def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Run `pack` in a strip for each thread. `how` is its arguments from `by_value` on.
+
+    Gives the planes, and the edges of the strips: a row of a word and the runs before it for each.
+    """
     size = source[0].size
     words = (size + 63) >> 6
-    planes, parts = np.empty((words + 1, 4), U), threads_for(size)
+    planes, parts = np.empty((words + 1, 4), U), min(threads_for(size), words) or 1
+    edges = np.zeros((parts + 1, 2), I64)
     if parts == 1:
-        return planes, [(0, words, 0, pack(0, words, planes, *source, *how))]
-    parts = min(parts, words)
-    edges = [words * part // parts for part in range(parts + 1)]
-    counts = run_parts(lambda k: pack(edges[k], edges[k + 1], planes, *source, *how), parts)
-    runs = [0, *itertools.accumulate(counts)]
-    return planes, list(zip(edges, edges[1:], runs, runs[1:], strict=False))
-
-
-def in_strips(work: Kernel, strips: list[Strip], *args: Any) -> None:
-    """Call ``work(*strip, *args)`` for each strip, on the threads."""
-    if len(strips) == 1:
-        work(*strips[0], *args)
+        edges[1, 0] = words
+        _pack_each(0, 1, edges, planes, *source, *how)
     else:
-        run_parts(lambda k: work(*strips[k], *args), len(strips))
+        edges[:, 0] = [words * k // parts for k in range(parts + 1)]
+        in_strips(_pack_each, edges, planes, *source, *how)
+        edges[:, 1] = edges[:, 1].cumsum()
+    return planes, edges
+
+
+def over_strips(work: Callable[..., None]) -> Kernel:
+    """The kernel for `in_strips` of the rule ``work(lo, hi, runs before, runs after, *args)``."""
+
+    @kernel
+    def strips(lo: int, hi: int, edges: Any, *args: Any) -> None:
+        for k in range(lo, hi):
+            work(edges[k, 0], edges[k + 1, 0], edges[k, 1], edges[k + 1, 1], *args)
+
+    return strips
+
+
+def in_strips(work: Kernel, edges: np.ndarray, *args: Any) -> None:
+    """Give each strip a thread."""
+    run_ranges(work, len(edges) - 1, threads.GRAIN * (len(edges) - 1), edges, *args)
 
 
 def block_shift(words: int) -> int:

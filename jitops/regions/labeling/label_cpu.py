@@ -13,7 +13,7 @@ import numpy as np
 
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.rules.scalar import lowest_bit, popcount
-from jitops.regions.bits.pack import in_strips, pack_strips
+from jitops.regions.bits.pack import in_strips, over_strips, pack_strips
 from jitops.regions.bits.planes import (
     ALL,
     DISTANCE,
@@ -210,7 +210,7 @@ def _paint(lo: int, hi: int, first: int, last: int, planes: Any, table: Any, out
             run += popcount(byte)
 
 
-_join_strip, _number_all, _paint_strip = kernel(_join), kernel(_number), kernel(_paint)
+_join_strip, _number_all, _paint_strip = over_strips(_join), kernel(_number), over_strips(_paint)
 
 
 @kernel
@@ -244,17 +244,16 @@ def label_stack(
     images, row, comb, joins_rows, bridges, links = plan
     how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
     planes, strips = pack_strips(source, how)
-    values, runs, counts = source[0], strips[-1][3], np.empty(images, np.int64)
+    values, runs, counts = source[0], int(strips[-1, 1]), np.empty(images, np.int64)
     size = values.size
     table = np.empty(runs + _OVERREAD, _index_dtype(runs))
     forest = (planes, table, row, links, values if by_value else None)
-    if len(strips) == 1 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
+    if len(strips) == 2 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
         out = np.empty(size, np.int32)
         _label_alone(*forest, out, counts)
         return out, counts
     in_strips(_join_strip, strips, False, *forest)
-    for strip in strips[1:]:
-        _join_strip(*strip, True, *forest)
+    _join_strip(1, len(strips) - 1, strips, True, *forest)  # the seams, one after another
     highest = _number_all(planes, table, runs, size, counts[:1] if reversed_shape else counts)
     if reversed_shape:
         reorder(planes, table[: runs + 1], highest, reversed_shape, _index_dtype(size), counts)

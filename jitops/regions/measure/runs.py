@@ -9,11 +9,11 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
-from jitops._core.jit.compile import kernel
+from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, popcount
 from jitops._core.rules.warp import thread_index
-from jitops.regions.bits.pack import block_shift, in_strips, pack_strips, pack_word
+from jitops.regions.bits.pack import block_shift, in_strips, over_strips, pack_strips, pack_word
 from jitops.regions.bits.planes import FOREGROUND, ONE, STARTS, ZERO, U, comb_of
 from jitops.regions.bits.source import Source, as_numbers, runs_backwards, source_of
 from jitops.regions.measure.slots import places_in, slots_of
@@ -30,7 +30,8 @@ class Runs(NamedTuple):
     backwards: bool  # whether `shape` is the transpose of the caller's
 
 
-@kernel
+@over_strips
+@rule
 def _list(
     lo: int, hi: int, first: int, _: int, planes: Any, values: Any, at: Any, to: Any, labels: Any
 ) -> None:
@@ -56,7 +57,7 @@ def _list(
 def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
     """The runs' starts, ends and values."""
     planes, strips = pack_strips(source, (True, row, comb_of(row), True, None))
-    count = strips[-1][-1]
+    count = int(strips[-1, 1])
     listed = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, *listed)
     return listed

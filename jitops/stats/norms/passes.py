@@ -182,10 +182,8 @@ def _parameter_sums(x: Array, g: Array, stats: Any, parameters: Shape) -> tuple[
 def _add_shares(sums: Array, weight: Array, repeats: int) -> tuple[Array, Array]:
     """The two parameter gradients, from `sums` of shape (2, shares, parameters, repeats)."""
     shares = sums.reshape(2, -1, weight.size, repeats)
-    if sums.size > 2 * weight.size:
-        with np.errstate(invalid="ignore", over="ignore"):
-            shares = shares.sum((1, 3), dtype=f64).astype(weight.dtype)
-    return shares[0].reshape(weight.shape), shares[1].reshape(weight.shape)
+    first, second = fold_over(_TWO_SUMS, (0, 2), weight.dtype, shares[0], shares[1])
+    return first.reshape(weight.shape), second.reshape(weight.shape)
 
 
 @Variants
@@ -197,10 +195,10 @@ def _backward_rows(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: bo
         # Short chunks would make the shares as large as x; long ones would leave threads idle.
         chunk = period * min(CHUNK, max(SHORT, rows // (period * 32)))
         chunks = -(-rows // chunk)
-        sums = np.zeros(2 * chunks * arrays[1].size, x.dtype)
+        sums = array_module(x).zeros(2 * chunks * arrays[1].size, x.dtype)
         fused_rows.backward_in_chunks.run(chunks, run, run, *args, (*flat, sums), chunk)
     else:
-        sums = np.empty(2 * rows * segments, x.dtype)
+        sums = array_module(x).empty(2 * rows * segments, x.dtype)
         fused_rows.BACKWARD[False].run(*call.sizes, *args, (*flat, sums))
     return _add_shares(sums, weight, call.repeats) if wanted else (None, None)
 
@@ -215,8 +213,7 @@ def _backward_teams(x: Array, call: _Rows, arrays: Any, weight: Array, wanted: b
         return None, None
     if call.is_dense:
         return _parameter_sums(x, g, stats, weight.shape)
-    found = fold_over(_TWO_SUMS, (0,), x.dtype, *sums.reshape(2, -1, weight.size))
-    return [each.reshape(weight.shape) for each in found]
+    return _add_shares(sums, weight, 1)
 
 
 def backward(

@@ -1,10 +1,13 @@
 """The disk cache never serves wrong code, and never stops a call."""
 
+import os
+import pickle
 import textwrap
 
 import numpy as np
 import pytest
 
+from jitops._core.jit import cache
 from jitops._core.jit.compile import REORDER, kernel, rule
 from jitops._core.jit.fingerprint import OpaqueError, fingerprint
 from tests.support import output_of, python_process
@@ -126,3 +129,17 @@ def test_what_cannot_be_hashed_is_not_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("JITOPS_CACHE_DIR", str(tmp_path))
     assert kernel(lambda x: stub(x))(1) == 6
     assert not list(tmp_path.iterdir())
+
+
+def test_the_builds_used_least_recently_are_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITOPS_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes.kernel").write_bytes(bytes(9000))
+    for age, name in enumerate("abc"):
+        cache.store(name, pickle.dumps(name * 1000))
+        os.utime(cache._path(name), (age, age))
+    cache.load("a")
+    monkeypatch.setattr(cache, "LIMIT", 3500)
+    monkeypatch.setattr(cache, "_PRUNE_EVERY", 1)
+    cache.store("d", pickle.dumps("d" * 1000))
+    assert [name for name in "abcd" if cache.load(name)] == ["a", "c", "d"]
+    assert (tmp_path / "notes.kernel").exists()

@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,15 +8,67 @@ import numpy as np
 import pytest
 
 import jitops as jo
-from jitops._core.jit.threads import GRAIN, run_parts, run_ranges, single_threaded
+from jitops._core.jit.compile import kernel
+from jitops._core.jit.cores import usable_cores
+from jitops._core.jit.crew import _load, _swap
+from jitops._core.jit.threads import GRAIN, map_ranges, run_parts, run_ranges, single_threaded
 from tests.support import run_python, threads
 
 
 def test_ranges_cover_everything_once():
     with threads(3):
-        spans = run_ranges(lambda lo, hi: range(lo, hi), 1001, 100 * GRAIN)
+        spans = map_ranges(lambda lo, hi: range(lo, hi), 1001, 100 * GRAIN)
     assert len(spans) > 1 and [i for span in spans for i in span] == list(range(1001))
-    assert run_ranges(lambda lo, hi: (lo, hi), 1001, 10) == [(0, 1001)]
+    assert map_ranges(lambda lo, hi: (lo, hi), 1001, 10) == [(0, 1001)]
+
+
+@kernel
+def _count(lo, hi, visits, numbers, nothing, flagged):
+    for i in range(lo, hi):
+        visits[i] += numbers[0] * numbers[1][0] + numbers[2]
+    if flagged < 0:
+        raise ValueError("a negative position")
+    return lo <= flagged < hi
+
+
+def counted(n, flagged):
+    visits, numbers = np.zeros(n), (np.float32(0.5), (np.int8(-4), True), 3.0)
+    answer = run_ranges(_count, n, 100 * GRAIN, visits, numbers, None, flagged)
+    assert (visits == 1).all()
+    return answer
+
+
+@pytest.mark.parametrize("count", [2, 3, 9])
+def test_compiled_workers_cover_everything_once(count):
+    with threads(count):
+        for n in (2, 3, 50, 1001) * 50:
+            assert counted(n, n - 1) and not counted(n, n)
+        with pytest.raises(ValueError, match="a negative position"):
+            counted(50, -1)
+
+
+@kernel
+def _meet(lo, hi, flags):
+    """Whether this part has given up waiting for the other to start."""
+    _swap((np.int64(flags.ctypes.data) + 8 * lo, 1))
+    for _ in range(10**10):
+        if _load((np.int64(flags.ctypes.data) + 8 * (1 - lo),)):
+            return False
+    return True
+
+
+def test_a_sleeping_worker_is_woken_and_uses_no_cpu():
+    with threads(2):
+        for _ in range(2):
+            time.sleep(0.2)
+            assert not run_ranges(_meet, 2, 100 * GRAIN, np.zeros(2, np.int64))
+    time.sleep(0.5)
+    clocks = [
+        time.pthread_getcpuclockid(x.ident) for x in threading.enumerate() if x.name == "jitops"
+    ]
+    before = sum(map(time.clock_gettime, clocks))
+    time.sleep(0.2)
+    assert sum(map(time.clock_gettime, clocks)) - before < 0.01
 
 
 def test_parts_run_at_the_same_time():
@@ -114,3 +167,43 @@ def test_bad_thread_count(n, error):
     with pytest.raises(error, match="n must be"):
         jo.set_num_threads(n)
     assert jo.get_num_threads() == before
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "want"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/elsewhere", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("4:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "200000"}, 2),
+        ("4:cpu,cpuacct:/\n3:cpuset:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 8),
+    ],
+)
+def test_a_control_groups_quota(groups, files, want, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    files = {"cpu,cpuacct/cpu.cfs_period_us": "100000", **files}
+    texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **texts}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert usable_cores(tmp_path) == want
+
+
+@pytest.mark.slow
+def test_loaders_workers_and_threadpoolctl():
+    pytest.importorskip("torch")
+    program = """
+        import jitops as jo, threadpoolctl, torch
+        from jitops._core.jit import threads
+        threads.usable_cores = lambda: 4
+        def in_worker(**options):
+            count = lambda _: jo.get_num_threads()
+            loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=count, **options)
+            return next(iter(loader))
+        with threadpoolctl.threadpool_limits(2):
+            print(jo.get_num_threads())
+        print(jo.get_num_threads(), in_worker())
+        print(in_worker(worker_init_fn=lambda _: jo.set_num_threads(3)))
+    """
+    assert run_python(program).split() == ["2", "4", "1", "3"]

@@ -21,7 +21,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.threads import run_ranges
+from jitops._core.jit.threads import map_ranges, run_ranges
 from jitops._core.rules.prefetch import prefetch_row
 from jitops._core.rules.scalar import like, lowest_bit
 from jitops.boxes.formulas.steps import greater, i64, lesser, u64
@@ -118,7 +118,7 @@ def _curve_kernel(rotated: bool) -> Kernel:
 
 def _take(boxes: Array, rows: Array) -> Array:
     out = np.empty((len(rows), boxes.shape[1]), boxes.dtype)
-    run_ranges(lambda lo, hi: boxes.take(rows[lo:hi], 0, out[lo:hi], "clip"), len(rows), out.size)
+    map_ranges(lambda lo, hi: boxes.take(rows[lo:hi], 0, out[lo:hi], "clip"), len(rows), out.size)
     return out
 
 

@@ -1,0 +1,202 @@
+"""Plans on the CPU: an op's kernel calls for one signature, replayed in one compiled call.
+
+They are found as on a GPU (see `sketch`), and run the same kernels on the same ranges of work.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy import empty, ndarray
+
+from jitops._core.arrays.kinds import PLAIN_DTYPES, Array, like_numpy
+from jitops._core.calls.sketch import (
+    Address,
+    CheckFailed,
+    Recording,
+    Sketch,
+    Step,
+    Unrecordable,
+    place_buffers,
+)
+from jitops._core.devices import CPU
+from jitops._core.jit import crew, threads
+from jitops._core.jit.compile import Kernel, kernel
+from jitops._core.jit.entries import entry_of
+from jitops._core.jit.signatures import spread
+from jitops._core.jit.threads import get_num_threads, run_ranges
+
+OFTEN = 8  # calls of one signature before it is recorded, which costs as much as some twenty
+_MOST_SIGNATURES = 512  # for one op
+_MOST_SCRATCH = 1 << 24  # bytes: a plan holds all its temporaries at once
+_BYTE = np.dtype(np.uint8)
+
+
+@kernel
+def _fill(lo: int, hi: int, out: Any, bits: Any) -> None:
+    for i in range(lo, hi):
+        out[np.uint64(i)] = bits
+
+
+@kernel
+def _copy(lo: int, hi: int, out: Any, source: Any) -> None:
+    for i in range(lo, hi):
+        out[np.uint64(i)] = source[np.uint64(i)]
+
+
+@kernel
+def _is_set(lo: int, hi: int, flag: Any) -> bool:
+    return bool(flag[0])
+
+
+@like_numpy
+class HostSketch(Sketch):
+    """A NumPy array in a recording."""
+
+    def _bits(self) -> Any:
+        return self.ravel().view(f"u{self.itemsize}")
+
+    def copy(self) -> Any:
+        out: Any = self.recording.empty(self.shape, self.dtype)
+        run_ranges(_copy, self.size, self.size // 2, out._bits(), self._bits())
+        return out
+
+    def fill(self, value: Any) -> None:
+        bits = self.dtype.type(value).view(f"u{self.itemsize}")
+        run_ranges(_fill, self.size, self.size // 4, self._bits(), bits)
+
+    def expect_zero(self) -> None:
+        run_ranges(_is_set, 1, 1, self.ravel())
+
+    def read_for(self, finish: Callable[..., Any], arrays: Sequence[Sketch]) -> Any:
+        raise Unrecordable
+
+
+class HostRecording(Recording):
+    sketch, diverted = HostSketch, threads.diverted
+
+    def __init__(self) -> None:
+        self.device, self.sizes, self.steps = SimpleNamespace(id=CPU), [], []
+
+    def _note_launch(self, function: Any, n: int, work: int, args: Any) -> None:  # type: ignore[override]
+        numbers: list[Any] = []
+        if not (crew.AVAILABLE and type(function) is Kernel):
+            raise Unrecordable
+        entry = entry_of(function, spread(args, numbers, _no_address))
+        if entry is None:
+            raise Unrecordable
+        self.steps.append(Step((entry, n, work // threads.PLANNED_GRAIN), numbers))
+
+
+def _no_address(x: ndarray) -> int:
+    if x.size:  # it would not last, or not be the next call's
+        raise Unrecordable
+    return 0
+
+
+class HostPlan:
+    """Like `replay.Plan`. Without a `kind`, its addresses are the ``id`` of NumPy arrays."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        steps: Sequence[Step],
+        given: Sequence[int],
+        outputs: Sequence[Any],
+        kind: Any,
+    ) -> None:
+        places, scratch = place_buffers(recording, steps, given, outputs)
+        if scratch > _MOST_SCRATCH or not all(x.flags.c_contiguous for x in outputs):
+            raise Unrecordable
+        self._layouts = [(x.shape, x.dtype) for x in outputs] + [(scratch, _BYTE)] * bool(scratch)
+        self._count, self._wrap = len(outputs), kind and kind.from_numpy
+        self._pack = struct.Struct(f"{len(given) + len(self._layouts)}q").pack
+        self._threads, records = 1, []
+        for (entry, n, parts), numbers in steps:
+            patches = []
+            for number, word in entry.places:
+                if type(x := numbers[number]) is Address:
+                    which, offset = places[x.buffer]
+                    patches.append(
+                        (word, which, not kind or which >= len(given), offset + x.offset)
+                    )
+            words = entry.packer.pack(*[0 if type(x) is Address else x for x in numbers])
+            records.append(crew.step_of(entry, n, parts, words, patches))
+            self._threads = max(self._threads, min(n, parts, get_num_threads()))
+        self._steps = b"".join(records) + crew.END
+
+    def run(self, addresses: Any) -> list[Array]:
+        """The outputs. It may raise `CheckFailed`."""
+        made = [*starmap(empty, self._layouts)]
+        if crew.run_steps(self._steps, self._pack(*addresses, *map(id, made)), self._threads):
+            raise CheckFailed  # or a kernel has raised, as it will again in the ordinary call
+        del made[self._count :]
+        return [*map(self._wrap, made)] if self._wrap else made
+
+
+class NumPyPlans(dict[Any, Any]):
+    """An op's replays on NumPy arrays, by the keys that its wrapper makes; None where it has none.
+
+    A replay, like `missing`, takes the key and all the arguments. It gives the result, or None.
+    """
+
+    def __init__(self, body: Callable[[tuple[Any, ...]], Any]) -> None:
+        self._body = body
+        self._calls: dict[Any, int] = {}
+
+    def missing(self, key: Any, *values: Any) -> None:
+        if not all(map(_can_be_keyed, values)) or ... in key:
+            return
+        if len(self._calls) >= _MOST_SIGNATURES:
+            self.clear()
+        self._calls[key] = calls = self._calls.get(key, 0) + 1
+        if calls >= OFTEN:
+            try:
+                self[key] = self._recorded(values)
+            except Exception:  # if it is the caller's error, the ordinary call raises it again
+                self[key] = None
+
+    def clear(self) -> None:
+        super().clear()
+        self._calls.clear()
+
+    def _recorded(self, values: tuple[Any, ...]) -> Any:
+        with HostRecording() as recording:
+            inputs = [recording.given(*_layout(x)) for x in (None, *values)]
+            pairs = zip(inputs[1:], values, strict=True)
+            result = self._body(tuple(new if type(x) is ndarray else x for new, x in pairs))
+        several = type(result) is tuple
+        outputs = result if several else [result]
+        run = HostPlan(recording, recording.steps, range(len(inputs)), outputs, None).run
+
+        def replay(*values: Any) -> Any:
+            try:
+                made = run(map(id, values))
+            except CheckFailed:  # perhaps as every call will
+                self.pop(values[0], None)
+                self._calls[values[0]] = -100 * OFTEN
+                return None
+            return tuple(made) if several else made[0]
+
+        return replay
+
+
+def _layout(x: Any) -> tuple[Any, Any, Any]:
+    if type(x) is not ndarray:
+        return _BYTE, (), ()
+    if not x.flags.aligned:
+        raise Unrecordable
+    return x.dtype, x.shape, x.strides
+
+
+def _can_be_keyed(x: Any) -> bool:
+    if type(x) is tuple:
+        return all(type(item) is int for item in x)
+    if type(x) is ndarray:
+        return x.dtype in PLAIN_DTYPES
+    return x is None or type(x) in (bool, int, float, str)

@@ -1,0 +1,133 @@
+"""A signature that keeps coming on the CPU is replayed from compiled code, with the same bits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jitops as jo
+from jitops._core import tree
+from jitops._core.calls import host_plans
+from jitops._core.jit import threads as threading
+from tests.core.calls.test_replay import shifted
+from tests.support import threads
+from tests.test_cases import in_dtype, of_differentiated, on_arrays, rows
+
+X = np.float32(np.cos(np.arange(48)).reshape(4, 12))
+IDS = np.array([1, 0, 3, 1])
+
+
+@pytest.fixture(autouse=True)
+def replays(monkeypatch):
+    """A list that grows with each plan that runs. Signatures are recorded at their second call."""
+    ran, run = [], host_plans.HostPlan.run
+    monkeypatch.setattr(host_plans, "OFTEN", 2)
+    monkeypatch.setattr(host_plans.HostPlan, "run", lambda *args: ran.append(1) or run(*args))
+    return ran
+
+
+@rows()
+def test_later_calls_give_the_same_bits(case, rng, monkeypatch):
+    monkeypatch.setattr(threading, "PLANNED_GRAIN", 1)
+    first = in_dtype(case.inputs(rng), "float32")
+    with threads(1):  # a signature of its own
+        want = case(*first)
+    with threads(3):
+        for call in (1, 2, 3):
+            case(*on_arrays(lambda x, call=call: shifted(x, call), first))
+        got = case(*first)
+    for mine, ordinary in zip(tree.leaves(got), tree.leaves(want), strict=True):
+        assert type(mine) is type(ordinary)
+        np.testing.assert_array_equal(mine, ordinary, strict=True)
+
+
+@rows(lambda case: case.grad)
+def test_later_calls_give_torch_the_same_gradients(case, rng):
+    torch = pytest.importorskip("torch")
+    args = on_arrays(torch.tensor, in_dtype(case.inputs(rng), "float32"))
+    function, point = of_differentiated(case, args)
+    point, found = [x.requires_grad_() for x in point], []
+    for _ in range(3):
+        values = [y for y in function(*point) if y.requires_grad]
+        seeds = [torch.arange(y.numel()).to(y).cos().reshape(y.shape) for y in values]
+        found.append([*values, *torch.autograd.grad(values, point, seeds, allow_unused=True)])
+    torch.testing.assert_close(found[2], found[0], rtol=0, atol=0, equal_nan=True)
+
+
+CALLS = {
+    "softmax": lambda x, ids: jo.softmax(x),
+    "layer_norm": lambda x, ids: jo.layer_norm(x, x[0], x[1]),
+    "moments": lambda x, ids: jo.moments(x, 0)[1],
+    "huber": lambda x, ids: jo.losses.huber(x, x[0]),
+    "cross_entropy": jo.losses.softmax_cross_entropy,
+    "segment_sum": lambda x, ids: jo.segment_sum(x, ids, 4),
+    "gather": jo.gather,
+    "propagate": lambda x, ids: jo.propagate(x, ids, ids, 4),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_the_common_ops_are_replayed(call, replays):
+    for _ in range(3):
+        call(X, IDS)
+    assert len(replays) == 1
+    torch = pytest.importorskip("torch")
+    for _ in range(2):
+        call(torch.tensor(X), torch.tensor(IDS))
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "cross_entropy", "gather"])
+def test_both_passes_are_replayed_for_torch(name, replays):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, dtype=torch.float64, requires_grad=True)
+    for _ in range(2):
+        CALLS[name](x, torch.tensor(IDS)).sum().backward()
+    assert len(replays) == 2
+    assert torch.autograd.gradgradcheck(lambda x: CALLS[name](x, torch.tensor(IDS)), x)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "segment_sum", "gather", "propagate"])
+def test_a_bad_index_is_still_refused(name):
+    for _ in range(3):
+        CALLS[name](X, IDS)
+    with pytest.raises(IndexError, match="got 30"):
+        CALLS[name](X, IDS * 10 * (IDS == 3))
+
+
+def test_what_depends_on_the_data_is_not_frozen():
+    for largest in (0, 0, 0, 2, 0, 1):
+        assert jo.segment_sum(X[:2], np.array([0, largest])).shape == (largest + 1, 12)
+
+
+def test_each_option_and_layout_has_its_own_plan():
+    for _ in range(3):
+        for fill in (0.0, -0.0, 1.0):
+            filled = jo.segment_min(X[0, :1], IDS[:1], 2, fill_value=fill)[0]
+            assert (filled, np.signbit(filled)) == (fill, np.signbit(fill))
+        for index in (0, 1, (0, 1), (1, 1)):
+            np.testing.assert_array_equal(jo.gather(X, index), X[index])
+        for x in (X[:, :4].copy(), X[:, :4].copy().T, X[:, :4], X[:, :4].astype(">f4")):
+            np.testing.assert_allclose(jo.moments(x, 0)[0], x.mean(0), 1e-5, 1e-7)
+        jo.softmax(X, 1)
+    with pytest.raises(TypeError, match="axis"):
+        jo.softmax(X, True)
+
+
+def test_writes_are_not_replayed():
+    total = np.zeros(4, np.float32)
+    for _ in range(4):
+        assert jo.scatter_add(total, IDS, X[:, 0] * 0 + 1, inplace=True) is total
+    assert total.tolist() == [4, 8, 0, 4]
+
+
+def test_python_threads_share_the_plans_and_the_workers(monkeypatch):
+    monkeypatch.setattr(threading, "PLANNED_GRAIN", 1)
+
+    def job(k):
+        x = X * np.float32(k)
+        want = np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1, keepdims=True)
+        return all(np.allclose(jo.softmax(x), want, 1e-4) for _ in range(300))
+
+    with threads(3), ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(job, range(8)))
