@@ -24,6 +24,7 @@ from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
 from jitops._core.rules.moments import mean_and_scatter, usable, variance_of_sums
+from jitops.stats.pixels import NARROW, pixel_moments
 
 f32, f64 = np.float32, np.float64
 ONE_PASS = {4: 1 << 27, 8: 1 << 10}  # the longest group, by the bytes in an element of the data
@@ -166,6 +167,8 @@ def short_tail(shape: Shape, axes: Shape) -> Shape:
 def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple[Array, ...]:
     """The mean and the variance over `axes`, which are kept with length 1."""
     x = dense(x)  # it is passed twice
+    if x.dtype in NARROW and (found := pixel_moments(x, axes, correction, dtype)):
+        return found
     if x.itemsize == 8 and x.dtype.kind != "f":
         return fold_over(_AROUND_FIRST_INTEGER, axes, dtype, x, x, correction)
     if x.size <= ONE_PASS[8]:

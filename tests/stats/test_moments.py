@@ -236,3 +236,25 @@ X = np.ones((2, 3))
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((700, 601, 3), (0, 1)),
+        ((2, 1700, 4), 1),
+        ((3, 400_001), 1),
+        ((2000, 5), 0),
+        ((40, 2, 50), (0, 2)),
+    ],
+)
+def test_channels_of_images(dtype, shape, axes, rng):
+    top = np.iinfo(dtype).max
+    nearly_white = np.full(shape, top, dtype)
+    nearly_white.flat[-1] -= 1
+    for image in (rng.integers(0, top, shape, dtype, endpoint=True), nearly_white):
+        mean, var = jo.moments(image, axes, correction=1)
+        below = top - image.astype(np.longdouble)
+        np.testing.assert_allclose(mean, top - below.mean(axes), 1e-14)
+        np.testing.assert_allclose(var, below.var(axes, ddof=1), 1e-10)
