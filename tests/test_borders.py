@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -27,9 +28,13 @@ def wave(like):
 
 
 def weighs_rows(case):
-    """Whether it takes weights, for rows and not for coordinates or models."""
+    """Whether it takes weights, for rows and not for coordinates, models or edges."""
     given = inspect.signature(case.function).parameters.get("weights")
-    return given is not None and given.annotation == "Array" and "boxes" not in case.op
+    return (
+        given is not None
+        and given.annotation == "Array"
+        and not re.search("boxes|propagate", case.op)
+    )
 
 
 @rows(weighs_rows)
@@ -135,6 +140,17 @@ def test_an_input_that_the_library_overwrites(case, device, rng):
         got = device.get([x.grad for x in point])
         for mine, first in zip(got, want := want or got, strict=True):
             np.testing.assert_allclose(mine, first, 1e-4, 1e-5, err_msg=str(position))
+
+
+@rows(lambda case: case.grad)
+def test_a_result_that_the_caller_changes(case, rng):
+    function, point = of_differentiated(case, args := case.inputs(rng))
+    value, pullback = jo.vjp(function, *point)
+    want = pullback(seeds := list(map(wave, value)))
+    for y in value:
+        if not any(np.may_share_memory(x, y) for x in arrays_in(args)):
+            y[...] = 7
+    np.testing.assert_equal(pullback(seeds), want)
 
 
 @rows(lambda case: case.grad)

@@ -16,11 +16,10 @@ labelled = np.arange(nodes // 10)
 
 
 def layer(weights):
-    messages = jo.gather(features @ weights["message"], senders)
     scores = jo.gather(features @ weights["send"], senders)
     scores = np.tanh(scores + jo.gather(features @ weights["receive"], receivers))
     attention = jo.segment_softmax(scores, receivers, nodes)
-    return jo.segment_sum(attention[:, None] * messages, receivers, nodes)
+    return jo.propagate(features @ weights["message"], senders, receivers, nodes, weights=attention)
 
 
 def loss(weights):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.dtypes import cast
-from jitops._core.arrays.kinds import Array, array_module, detach, device_of
+from jitops._core.arrays.kinds import Array, array_module, detach, device_of, is_recorded
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_axes, as_axis
 from jitops._core.devices import device_name
 from jitops.autodiff.operators import implements
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.reductions import sum_over
+from jitops.autodiff.tape import Part
 from jitops.autodiff.variable import plain
 
 
@@ -53,6 +55,7 @@ def _move(x: Array, *, device: str) -> Array:
     return to_device(x, device)
 
 
+_reshape._reads = _transpose._reads = lambda args, out: ()
 _reshape.defvjp(lambda g, out, x, shape: g.reshape(x.shape))
 _transpose.defvjp(lambda g, out, x, axes: g.transpose(tuple(map(axes.index, range(len(axes))))))
 _broadcast.defvjp(lambda g, out, x, shape: unbroadcast(g, x))
@@ -160,7 +163,15 @@ def _select_in_range(x: Array, *, key: tuple[Any, ...]) -> Array:
     return result
 
 
-_slice.defvjp(lambda g, out, x, key: _embed(g, key=key, shape=x.shape))
+@_slice.defvjp
+def _slice_rule(g: Array, out: Array, x: Array, *, key: Any) -> Any:
+    def add_to(total: Array) -> None:
+        total[key] += g
+
+    whole = functools.partial(_embed, g, key=key, shape=x.shape)
+    return whole() if is_recorded(g) else Part(whole, add_to)
+
+
 _embed.defvjp(lambda g, out, x, key, shape: _slice(g, key=key))
 
 

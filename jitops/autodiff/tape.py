@@ -10,12 +10,12 @@ import linecache
 import operator
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, kind_of
+from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, is_native, kind_of
 from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.arrays.writes import clock, held_log
 from jitops._core.devices import device_name, name_failure
@@ -78,6 +78,16 @@ Source: TypeAlias = tuple[Node, int]
 """A node, and which of its results is meant."""
 
 
+class Part(NamedTuple):
+    """What a rule may give for a plain gradient that is 0 outside a few elements.
+
+    Many of them then cost one whole gradient and their own elements.
+    """
+
+    whole: Callable[[], Array]  # a new array
+    add_to: Callable[[Array], None]  # in place
+
+
 def reachable(roots: Iterable[Node], targets: Collection[Node] = ()) -> tuple[list[Node], bool]:
     """The calls that lead from `targets` (or from any leaf) to `roots`, oldest first.
 
@@ -127,17 +137,28 @@ def backpropagate(
 
     pending: dict[Node, dict[int, Array]] = {}
     halves: dict[Source, Any] = {}  # the dtypes of the gradients that are being summed in float32
+    own: dict[Source, Array] = {}  # gradients that nothing else refers to
 
-    def deliver(source: Source, gradient: Array) -> None:
+    def deliver(source: Source, gradient: Any) -> None:
         slots = pending.setdefault(source[0], {})
-        if (earlier := slots.get(source[1])) is not None:
+        earlier = slots.get(source[1])
+        if is_part := type(gradient) is Part:
+            if earlier is not None and own.get(source) is earlier:
+                gradient.add_to(earlier)
+                return
+            gradient = gradient.whole()
+        if earlier is not None:
             if earlier.dtype.itemsize == 2:
                 halves[source], earlier = earlier.dtype, earlier.astype(np.float32)
             gradient = earlier + gradient
+        if is_part and is_native(gradient) and gradient.itemsize > 2:
+            own[source] = gradient
         slots[source[1]] = gradient
 
     def collect(node: Node) -> dict[int, Array]:
         slots = pending.pop(node)
+        for i in slots if own else ():
+            own.pop((node, i), None)
         for i in slots if halves else ():
             if (node, i) in halves:
                 slots[i] = slots[i].astype(halves[node, i])
@@ -206,6 +227,8 @@ def _describe(x: Any) -> str:
 
 def _checked(node: Node, position: int, gradient: Any) -> Array:
     """Refuse a gradient that is not like its argument."""
+    if type(gradient) is Part:
+        return gradient
     gradient = as_array(gradient)
     x, plain = as_array(node.args[position]), detach(gradient)
     problem: tuple[type[Exception], str, str]

@@ -1,6 +1,7 @@
 """Scatters, gathers and segment reductions."""
 
 from jitops.scatter import indexing  # noqa: F401 (registers the gradient of Variable indexing)
+from jitops.scatter.propagation import propagate
 from jitops.scatter.scatters import (
     gather,
     scatter_add,
@@ -26,6 +27,7 @@ from jitops.scatter.segments import (
 
 __all__ = [
     "gather",
+    "propagate",
     "scatter_add",
     "scatter_div",
     "scatter_max",

@@ -24,3 +24,4 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
             elif name.startswith("segment"):
                 getattr(scatter, name)(data, ids, slots)
         scatter.scatter_add(table, ids, data, inplace=True, deterministic=True)
+    scatter.propagate(table, ids, ids, slots)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops.autodiff.shapes import select
-from jitops.scatter.primitives import total
+from jitops.scatter.primitives import gradient_of_table, total
 from jitops.scatter.slots import resolve
 
 
@@ -27,7 +27,7 @@ def _select_rule(g: Array, out: Array, x: Array, *, key: tuple[Any, ...]) -> Arr
     if arrays and all(part is ... or _is_whole(part) for part in key[axis + len(arrays) :]):
         # Neighbouring integer arrays select whole rows, so one id serves a row.
         indices = arrays if len(arrays) > 1 else arrays[0]
-        return total(g, resolve("the index", indices, x.shape, axis, "wrap", x))
+        return gradient_of_table(g, resolve("the index", indices, x.shape, axis, "wrap", x))
     # For any other key, the array library itself says where each element came from.
     sources = array_module(x).arange(x.size).reshape(x.shape)[key]
     slots = resolve("the index", array_module(x).asarray(sources), (x.size,), 0, "drop", x)

@@ -8,13 +8,14 @@ import numpy as np
 
 from jitops._core.arrays.allocation import empty, require_memory
 from jitops._core.arrays.dtypes import cast
-from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
+from jitops.autodiff.tape import Part
 from jitops.scatter.kernels import summary_cpu, summary_cuda
-from jitops.scatter.kernels.accumulate import counts, fold_copy, last_items, reduce
+from jitops.scatter.kernels.accumulate import counts, fold_copy, fold_in_place, last_items, reduce
 from jitops.scatter.kernels.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
 from jitops.scatter.kernels.summaries import LOGSUMEXP, MEAN, Summary, exponential_below
 from jitops.scatter.kernels.take import take
@@ -44,6 +45,16 @@ def total(items: Array, slots: Slots) -> Array:
     if items.dtype == np.float16:
         return rounded(total(cast(items, np.float32), slots), np.float16)
     return segment(items, slots=slots, combine=ADD, dtype=items.dtype)
+
+
+def gradient_of_table(g: Array, slots: Slots) -> Any:
+    """Their `total`, as the tape's `Part` if the items `g` are few."""
+    if is_recorded(g) or slots.ids.size >= slots.n:
+        return total(g, slots)
+    return Part(
+        lambda: total(g, slots),
+        lambda table: fold_in_place(table, cast(g, table.dtype), slots, ADD),
+    )
 
 
 def _product_of_others(items: Array, slots: Slots) -> Array:
@@ -84,7 +95,8 @@ def _segment_rule(
     return np.where(hit, gather(_shared(g, reduce(hit, slots, ADD, np.int64)), slots=slots), 0)
 
 
-gather.defvjp(lambda g, out, x, slots, fill=0: total(g, slots))
+gather._reads = lambda args, out: ()
+gather.defvjp(lambda g, out, x, slots, fill=0: gradient_of_table(g, slots))
 segment.defvjp(_segment_rule)
 
 

@@ -251,7 +251,7 @@ def scatter_max(
     return _scatter(MAX, target, indices, updates, axis, inplace, mode, deterministic)
 
 
-@op(x=Role.KEEP_HALF, indices=_INDICES)
+@op(x=Role.KEEP_HALF | Role.KEEP_ORDER, indices=_INDICES)
 def gather(
     x: Array,
     indices: Any,

@@ -10,18 +10,18 @@ import numpy as np
 from jitops._core.arrays.dtypes import as_float, float_dtype
 from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.indices import as_ids, largest
 from jitops._core.calls.op import op
-from jitops._core.checks import as_axis, as_bool, as_finite, as_int, require_integers
+from jitops._core.checks import as_axis, as_bool, as_finite
 from jitops._core.loops.long_integers import deviations, may_round
-from jitops.scatter.kernels.accumulate import counts
+from jitops.scatter.kernels.accumulate import compact, counts
 from jitops.scatter.kernels.combine import ADD, MAX, MIN, MUL, Combine, identity
 from jitops.scatter.kernels.summaries import ARGMAX, ARGMIN, LOGSUMEXP, MEAN, VARIANCE, Summary
 from jitops.scatter.primitives import gather, segment, softmax, summarize
-from jitops.scatter.slots import Slots, resolve
+from jitops.scatter.slots import Slots, resolve, segment_count
 from jitops.scatter.values import as_element
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_SPARSE = 16  # segments for each item, from which sorting the ids costs less than a table
 _segment_op = op("data", segment_ids=Role.CONSTANT)
 
 
@@ -36,10 +36,7 @@ def _segments(
             f"segment_ids must match the shape of data, {shape}, from axis {axis}, "
             f"got shape {ids.shape}"
         )
-    if count is None:
-        require_integers("segment_ids", ids)
-        count = max(largest(as_ids(ids)) + 1, 0) if ids.size else 0
-    table = (*shape[:axis], as_int("num_segments", count, minimum=0), *shape[stop:])
+    table = (*shape[:axis], segment_count("segment_ids", ids, count), *shape[stop:])
     slots = resolve("segment_ids", ids, table, axis, mode, data)
     slots.deterministic = as_bool("deterministic", deterministic)
     return slots
@@ -347,6 +344,10 @@ def segment_softmax(
     array([0.5, 1. , 0.5])
     """
     slots = _segments(data, segment_ids, num_segments, axis, mode, deterministic)
-    result = softmax(as_float(data), slots=slots)
+    used = slots
+    if slots.n > _SPARSE * slots.ids.size + _SPARSE**4:  # its tables need only the ids that occur
+        slots.check()
+        used = slots.redirected(np.where(slots.valid(), compact(slots)[1], -1), slots.ids.shape)
+    result = softmax(as_float(data), slots=used)
     fill = as_element("fill_value", fill_value, result.dtype)
     return np.where(slots.per_item(slots.valid()), result, fill) if fill else result

@@ -17,8 +17,8 @@ import numpy as np
 from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
-from jitops._core.calls.indices import as_ids, out_of_range, require_in_range
-from jitops._core.checks import as_axis, common_shape, one_of, require_integers
+from jitops._core.calls.indices import as_ids, largest, out_of_range, require_in_range
+from jitops._core.checks import as_axis, as_int, common_shape, one_of, require_integers
 from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import Shape, split
 from jitops._core.loops.elementwise import map_rule
@@ -180,6 +180,14 @@ def _joined(
     slots = Slots(ids.ravel(), table, axis, axis + len(parts), shape)
     slots.unchecked = unchecked
     return slots
+
+
+def segment_count(name: str, ids: Array, given: int | None) -> int:
+    """The `num_segments` that is `given`, or else one more than the largest of `ids`."""
+    if given is None:
+        require_integers(name, ids)
+        given = max(largest(as_ids(ids)) + 1, 0) if ids.size else 0
+    return as_int("num_segments", given, minimum=0)
 
 
 def resolve(name: str, indices: Any, table: Shape, axis: int, mode: str, like: Array) -> Slots:

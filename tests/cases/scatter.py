@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 
+import jitops as jo
 from tests.cases import Case
 from tests.scatter import reference
 
@@ -37,7 +38,27 @@ def segment_row(name):
     )
 
 
+def passed(x, sources, targets, n, weights, reduce, mode):
+    messages = x[sources] * weights[:, None]
+    return reference.segment(reduce, messages, targets, n, mode=mode)
+
+
+def propagate_row(reduce):
+    return Case(
+        "propagate",
+        lambda rng: (rng.normal(size=(4, 11)), IDS[::-1] % 3, IDS, 5, away_from_zero(rng, 6)),
+        passed,
+        DROP | {"reduce": reduce},
+        call=lambda *args, **options: jo.propagate(*args[:4], weights=args[4], **options),
+        grad=(0, 4),
+        empty=lambda rng: (np.ones((3, 2)), IDS[:0], IDS[:0], 2, np.ones(0)),
+        label=reduce,
+        long_like=1,
+    )
+
+
 CASES = [
+    *map(propagate_row, ("sum", "mean", "max")),
     *map(scatter_row, reference.SCATTERS),
     *map(segment_row, reference.SEGMENTS),
     Case(

@@ -214,7 +214,7 @@ def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -
     if start is not None and parts:
         out.fill(start)
     if parts == 1:
-        missed = any(run_ranges(stream, outer, work, out, ids, slots.n, inner, *items))
+        missed = run_ranges(stream, outer, work, out, ids, slots.n, inner, *items)
     elif parts:
         missed = _stream_in_parts(out, items, slots, combine, parts)
     else:

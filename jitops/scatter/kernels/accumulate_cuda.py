@@ -59,7 +59,7 @@ def _run_folder(combine: Combine, dtype: np.dtype[Any]) -> CudaKernel:
     return fold_runs
 
 
-def _sorted(slots: Slots) -> tuple[Array, Array]:
+def sorted_ids(slots: Slots) -> tuple[Array, Array]:
     """The ids in order, with n for each dropped one, and the items in that order."""
     if slots.ordering is None:
         # A radix sort takes time in the width of its keys.
@@ -72,7 +72,7 @@ def _sorted(slots: Slots) -> tuple[Array, Array]:
 
 def _fold_in_order(out: Array, items: Items, slots: Slots, combine: Combine) -> None:
     xp, wide = array_module(out), accumulator(combine, out.dtype)
-    (keys, order), outer, inner = _sorted(slots), slots.outer, slots.inner
+    (keys, order), outer, inner = sorted_ids(slots), slots.outer, slots.inner
     (data, plane, row), chunks = items, 0
     while chunks != 1:
         permuted, chunks = int(chunks == 0), -(-keys.size // CHUNK)

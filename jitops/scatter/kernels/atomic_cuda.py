@@ -35,7 +35,7 @@ def _word(kind: Any) -> Any:
 
 
 @functools.cache
-def _committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
+def committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
     """The rule that applies a value to ``out[at]`` atomically.
 
     For the extrema of floats, `out` is words.
@@ -76,7 +76,7 @@ def _committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
 
 @functools.cache
 def _row_folder(combine: Combine, kind: Any) -> CudaKernel:
-    merge, commit = combine.among.apply, _committer(combine, kind)
+    merge, commit = combine.among.apply, committer(combine, kind)
 
     @cuda_kernel
     def fold_rows(
@@ -121,7 +121,7 @@ def _run_joiner(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], Any]:
 
 @functools.cache
 def _value_folder(combine: Combine, kind: Any) -> CudaKernel:
-    commit, join_runs = _committer(combine, kind), _run_joiner(combine, kind)
+    commit, join_runs = committer(combine, kind), _run_joiner(combine, kind)
     caching = combine.among is ADD  # a frequent id's extremum soon stops changing
     lines = _CACHE if caching else 1
 
@@ -166,6 +166,11 @@ def _value_folder(combine: Combine, kind: Any) -> CudaKernel:
     return fold_values
 
 
+def words_of(out: Array, combine: Combine) -> Array:
+    """`out` as a `committer` takes it."""
+    return out if combine.among is ADD or out.dtype.kind != "f" else out.view(_word(out.dtype))
+
+
 def fold_atomically(out: Array, items: Items, slots: Slots, combine: Combine) -> None:
     """Add, subtract or take extrema into a flat table of a 32- or 64-bit dtype."""
     m, inner, kind = slots.ids.size, slots.inner, out.dtype.type
@@ -174,8 +179,7 @@ def fold_atomically(out: Array, items: Items, slots: Slots, combine: Combine) ->
         kernel = _value_folder(combine, kind)
     else:
         kernel, total = _row_folder(combine, kind), slots.outer * -(-m // ROWS) * inner
-    out = out if combine.among is ADD or out.dtype.kind != "f" else out.view(_word(kind))
-    kernel.cover(total, total, out, slots.ids, slots.n, inner, *items)
+    kernel.cover(total, total, words_of(out, combine), slots.ids, slots.n, inner, *items)
 
 
 @cuda_kernel

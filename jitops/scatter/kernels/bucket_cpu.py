@@ -14,7 +14,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.threads import run_parts, run_ranges, threads_for
+from jitops._core.jit.threads import map_ranges, run_parts, threads_for
 from jitops._core.rules.prefetch import PADDING, prefetch, prefetch_row
 from jitops.scatter.kernels.combine import Combine, accumulator
 from jitops.scatter.slots import Items, Slots
@@ -96,7 +96,7 @@ def run_buckets(loop: Callable[..., Any], buckets: Buckets, work: int, *args: An
         lo, hi = ends.searchsorted((first, stop)).tolist()
         loop(lo, hi, bits, starts, entries, *args)
 
-    run_ranges(part, int(ends[-1]), work)
+    map_ranges(part, int(ends[-1]), work)
 
 
 @rule

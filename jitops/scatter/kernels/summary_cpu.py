@@ -153,7 +153,7 @@ def summarize(out: Array, data: Array, slots: Slots, summary: Summary, *ending: 
     work = outer * m * width
     parts = parts_for(slots, width, work, staged=True)
     if parts == 1:
-        missed = any(run_ranges(loops.planes, outer, work, out, ids, n, inner, data, *ending))
+        missed = run_ranges(loops.planes, outer, work, out, ids, n, inner, data, *ending)
     elif parts:
         tables = np.empty((parts, n * width + PADDING), loops.kind)
 

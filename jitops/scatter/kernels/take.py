@@ -132,7 +132,7 @@ def _take(
         and finish is _as_found
     )
     loop = _cpu_taker(finish, keep_own, slots.inner == 1, streams)
-    slots.report(any(run_ranges(loop, rows, out.size, *arguments)))
+    slots.report(run_ranges(loop, rows, out.size, *arguments))
 
 
 @_take.defcuda
@@ -163,15 +163,19 @@ def take(
     `own` is shaped like the items. An item with no slot finds `fill`, a scalar of the table's
     dtype, or if that is None its own value.
     """
-    result = empty(table, slots.items_shape, table.dtype)
+    dtype = table.dtype if table.dtype.isnative else table.dtype.newbyteorder()
+    result = empty(table, slots.items_shape, dtype)
     if not (result.size and table.size):
         slots.check()
         result[...] = own if fill is None else fill
         return result
-    if not table.flags.c_contiguous and slots.ids.size < slots.n:
+    is_dense = (
+        table.flags.c_contiguous and dtype is table.dtype and getattr(table.flags, "aligned", 1)
+    )
+    if not is_dense and slots.ids.size < slots.n:
         table, slots = _needed_part(table, slots)
     keep_own, fill = fill is None, table.dtype.type(0) if fill is None else fill
-    out, table = result.ravel(), dense(table).ravel()
+    out, table = result.ravel(), dense(table, dtype).ravel()
     own = out if own is None else dense(own).ravel()
     if (bits := _AS_BITS.get(out.dtype)) is not None:
         out, own, table, fill = out.view(bits), own.view(bits), table.view(bits), fill.view(bits)
