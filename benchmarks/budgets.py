@@ -33,14 +33,17 @@ def seconds_in_new_process(statement, setup):
 
 def start_up():
     compileall.compile_dir(jo.__path__[0], quiet=1)  # as an installed copy is
-    imports = [seconds_in_new_process("import jitops", "import numba") for _ in range(5)]
-    report("import jitops, after numba", statistics.median(imports), "s", 0.15)
     for name, call in startup.FIRST_CALLS.items():
         with tempfile.TemporaryDirectory() as folder:
             setup = startup.PREAMBLE.format(folder=folder)
-            limit = 12 if name in ("nms", "label") else 5
+            limit = 6 if name in ("nms", "label") else 3
             report(f"first {name}, cold cache", seconds_in_new_process(call, setup), "s", limit)
-            report(f"first {name}, warm cache", seconds_in_new_process(call, setup), "s")
+            ratios = [
+                seconds_in_new_process(setup + call, "import numba")
+                / seconds_in_new_process("import numba", "pass")
+                for _ in range(5)
+            ]
+            report(f"import and first {name} / import numba", statistics.median(ratios), "x", 0.6)
 
 
 def jobs(n):
@@ -98,7 +101,7 @@ def tiny_calls():
     best = microseconds(ops | others)
     report("(NumPy's multiply) on 16 values", best["plain"], "us")
     for name in ops:
-        report(f"{name} on 16 values", best[name], "us", 10)
+        report(f"{name} on 16 values", best[name], "us", 3)
     report("a schedule on an int", best["schedule"], "us", 2)
     report("recording an op", best["recorded"] - best["plain"], "us", 5)
 

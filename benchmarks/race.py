@@ -17,6 +17,7 @@ from concurrent import futures
 
 from benchmarks import races
 from benchmarks.common import DEVICES, finish, free_memory, place, release
+from jitops._core.calls.host_plans import OFTEN
 
 ROUNDS = 5
 # OpenMP peers spin for a while after a call, which would take a core from whoever runs next.
@@ -57,11 +58,14 @@ def prepare(device, pattern, number):
     release(device)
     keep_freed_memory()
     _heat = rows_for(device, pattern)[number][3]()
-    for _ in range(2):  # on a GPU, the second call records a plan
-        ours = _heat.ours()
-    for name, call in _heat.peers.items():
-        if not _heat.check(ours, call()):
-            raise AssertionError(f"the answer differs from {name}'s")
+    # All are called equally often, as some keep state. A late call replays a plan.
+    for call_number in range(OFTEN + 1):
+        start, ours = time.perf_counter(), _heat.ours()
+        for name, call in _heat.peers.items():
+            if not _heat.check(ours, call()):
+                raise AssertionError(f"the answer differs from {name}'s")
+        if call_number and time.perf_counter() - start > 0.1:
+            break
 
 
 def measure(device, seconds):

@@ -44,7 +44,7 @@ def onnx_nms(boxes, scores):
     return lambda: session.run(None, feed)[0][:, 2]
 
 
-@row("nms, 300", 1)
+@row("nms, 300", 1.5)
 def small():
     import powerboxes
 
@@ -79,19 +79,19 @@ def against_torchvision(make, *args):
 
 
 for n in (3_000, 30_000):
-    row(f"nms, {n:,}", 5, args=(objects, n))(against_lsnms)
+    row(f"nms, {n:,}", 8 if n < 10_000 else 12, args=(objects, n))(against_lsnms)
 for n, target in ((1_000, 2), (10_000, 3), (100_000, 20)):
     row(f"nms, {n:,}", target, "cuda", (objects, n))(against_torchvision)
 for name in REAL:
-    row(f"nms, {name}", 5, args=(detections, name))(against_lsnms)
+    row(f"nms, {name}", 10, args=(detections, name))(against_lsnms)
     row(f"nms, {name}", 3, "cuda", (detections, name))(against_torchvision)
 for name, make in SCENES.items():
-    target = 3 if name == "one far away" else 1
-    row(f"nms, 30,000, {name}", target, args=(make, 30_000))(against_lsnms)
-    row(f"nms, 30,000, {name}", target, "cuda", (make, 30_000))(against_torchvision)
+    on_cpu, on_cuda = (10, 3) if name == "one far away" else (1, 1)
+    row(f"nms, 30,000, {name}", on_cpu, args=(make, 30_000))(against_lsnms)
+    row(f"nms, 30,000, {name}", on_cuda, "cuda", (make, 30_000))(against_torchvision)
 
 
-@row("batched_nms, 30,000 in 80 classes", 8, args=("cpu",))
+@row("batched_nms, 30,000 in 80 classes", 20, args=("cpu",))
 @row("batched_nms, 30,000 in 80 classes", 20, "cuda", ("cuda",))
 def batched(device):
     import torchvision
@@ -135,7 +135,7 @@ def yolo(device):
     )
 
 
-@row("box_iou, 2,000 x 2,000", 4)
+@row("box_iou, 2,000 x 2,000", 8)
 def pairwise():
     import powerboxes
 

@@ -62,10 +62,10 @@ def label(make, shape, neighbours):
 
 
 for target, name, *args in [
-    (2, "2048², noise, 8", noise, SQUARE, 8),
-    (2, "2048², blobs, 8", blobs, SQUARE, 8),
-    (2, "2048², blobs, 4", blobs, SQUARE, 4),
-    (2, "192³, blobs, 26", blobs, CUBE, 26),
+    (3, "2048², noise, 8", noise, SQUARE, 8),
+    (3, "2048², blobs, 8", blobs, SQUARE, 8),
+    (3, "2048², blobs, 4", blobs, SQUARE, 4),
+    (3, "192³, blobs, 26", blobs, CUBE, 26),
     *[(1, f"1,400,000 x 3, noise, {n}", noise, (1_400_000, 3), n) for n in (4, 8)],
     *[(1, f"3 x 1,400,000, noise, {n}", noise, (3, 1_400_000), n) for n in (4, 8)],
     *[
@@ -119,7 +119,7 @@ for name, *args in [
     row(f"label, {name}-connected", 5, "cuda", args)(label_on_cuda)
 
 
-@row("variance per label, 2048² blobs", 8, args=(SQUARE, "cpu"))
+@row("variance per label, 2048² blobs", 12, args=(SQUARE, "cpu"))
 @row("variance per label, 4096² blobs", 100, "cuda", ((4096, 4096), "cuda"))
 def variance(shape, device):
     if device == "cpu":

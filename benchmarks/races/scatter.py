@@ -125,8 +125,8 @@ SIZES = {
 }
 # The name, the heat, the items, the ids, and the targets on the CPU and on CUDA.
 RACES = [
-    ("segment_sum", segment_sum, "values", "uniform", 1.5, 1),
-    ("segment_sum", segment_sum, "values", "skewed", 1.5, 5),
+    ("segment_sum", segment_sum, "values", "uniform", 2, 1),
+    ("segment_sum", segment_sum, "values", "skewed", 2, 5),
     ("segment_sum", segment_sum, "values", "sorted", 1, 1),
     ("segment_sum", segment_sum, "rows", "uniform", 1.3, 1),
     ("segment_sum", segment_sum, "few", "uniform", 1, 1),

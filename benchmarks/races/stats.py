@@ -111,5 +111,5 @@ def register(device, rows, images, moment_targets, layer_norm_target):
         row(f"{name}, with backward", target, device, (*race, device))(with_backward)
 
 
-register("cpu", 8192, 64, moment_targets=(6, 6, 6), layer_norm_target=1.2)
+register("cpu", 8192, 64, moment_targets=(10, 10, 10), layer_norm_target=1.2)
 register("cuda", 32768, 256, moment_targets=(2, 1, 2), layer_norm_target=1)
