@@ -60,3 +60,14 @@ def test_no_warning_with_this_release(tmp_path):
 def test_an_error_that_names_the_tested_releases(name, call, tmp_path):
     printed = without(RENAMED.format(name), call, folder=tmp_path)
     assert printed.startswith("refused: jitops is tested with Numba 0.63 to") and name in printed
+
+
+def test_without_a_way_to_call_a_build_directly(tmp_path):
+    call = """
+from jitops._core.jit import numba_internals
+numba_internals.ir = None
+jo.set_num_threads(2)
+assert all(jo.softmax(np.zeros((900, 512))).max() == 1 / 512 for _ in range(10))
+"""
+    printed = without("", call, folder=tmp_path)
+    assert printed.startswith("[0.5 0.5]") and printed.count("small calls are slower") == 1
