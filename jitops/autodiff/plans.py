@@ -100,6 +100,7 @@ def _for_variables(name: str, body: Body, call: Call, values: tuple[Any, ...]) -
 
     forward.__name__ = name
     step, count = Primitive(forward), passes.outputs
+    step._reads = lambda args, out: (args, *itertools.compress(out, passes.is_read))
 
     @step.defvjp_joint
     def gradients(needed: Any, g: Any, out: Any, *arrays: Array) -> Any:

@@ -68,6 +68,15 @@ def test_a_replayed_gradient_of_variables_is_differentiated_again(cuda, replays,
     assert replays
 
 
+@pytest.mark.parametrize("function", [jo.softmax, jo.layer_norm])
+def test_the_value_of_a_replayed_vjp_may_be_changed(function, cuda, rng):
+    x, seed = rng.normal(size=(2, 3, 4))
+    for _ in range(3):
+        value, pull_back = jo.vjp(function, cuda.put(x))
+        value *= 5
+        np.testing.assert_allclose(cuda.call(pull_back, seed), jo.vjp(function, x)[1](seed))
+
+
 def test_results_whose_size_or_count_is_read_are_replayed(cuda, replays):
     for shift in range(4):
         boxes = BOXES + np.float32(np.minimum(np.arange(6), shift)[:, None] * 9)
