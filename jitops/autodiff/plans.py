@@ -31,7 +31,7 @@ from jitops._core.calls.replay import (
 from jitops._core.calls.sketch import CheckFailed, Unrecordable, buffer_of, buffers_in
 from jitops.autodiff.primitive import Primitive
 from jitops.autodiff.tape import Probe, backpropagate, reachable
-from jitops.autodiff.torch_bridge import Versions
+from jitops.autodiff.torch_bridge import Versions, has_hooks
 from jitops.autodiff.transforms import vjp
 from jitops.autodiff.variable import source_of, traced
 
@@ -128,7 +128,9 @@ def _for_tensors(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> 
     passes = _Passes(body, call, values)
 
     def replay(call: Call) -> Any:
-        if any(x.is_inference() for x in call.arrays):  # torch refuses to save one
+        # Torch refuses to save an inference tensor. Its checkpoints run an op twice, and expect it
+        # to save the same tensors, though a plan may have been made in between.
+        if any(x.is_inference() for x in call.arrays) or has_hooks():
             return None
         outputs = _function().apply((passes, call.addresses), *call.arrays)
         return outputs if passes.several else outputs[0]
@@ -160,16 +162,16 @@ def _function() -> Any:
             # A result's `data` has a version of its own, so the result may still be changed.
             saved = *tensors, *made[passes.outputs :], *[y.data for y in read]
             ctx.save_for_backward(*saved)
-            ctx.how = passes, [x.stride() for x in saved], Versions(read)
+            ctx.how, ctx.strides = (passes, Versions(read)), [x.stride() for x in saved]
             return tuple(made[: passes.outputs])
 
         @staticmethod
         def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
             saved, found = ctx.saved_tensors, None  # raises if one has changed or has been freed
-            passes, strides, read = ctx.how
+            passes, read = ctx.how
             inputs = saved[: len(passes.has_gradient)]
             if not (torch.is_grad_enabled() or in_dual_level() or read.changed()):
-                if strides == [x.stride() for x in saved]:  # a hook may have laid them out anew
+                if ctx.strides == [x.stride() for x in saved]:  # one's `data` may be another
                     found = passes.backward(saved, seeds)
             return None, *(found or _recomputed(passes, inputs, seeds))
 

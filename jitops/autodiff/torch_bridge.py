@@ -97,8 +97,10 @@ class _Recording:
 
         def put(x: Any) -> Any:
             if id(x) not in places:
-                if not is_native(x) or (x.nbytes <= _SMALL and x.base is None):
+                if not is_native(x):
                     return x
+                if x.nbytes <= _SMALL:
+                    return x if x.base is None else x.copy()
                 places[id(x)] = _Saved(len(saved), x.shape)
                 saved.append(TORCH.wrap(unexpanded(x), saved[0]))
             return places[id(x)]
@@ -169,6 +171,18 @@ def _taken(bridge: Bridge, places: Iterable[Any], tensors: Iterable[Array]) -> A
         if place and tensor is not None:
             array = TORCH.unwrap(tensor)
             yield place, bridge.watch(tensor, array) if TORCH.needs_grad(tensor) else array
+
+
+def has_hooks() -> bool:
+    """Whether hooks now see the tensors that are saved."""
+    ask = getattr(sys.modules["torch"]._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if ask is not None:
+        return ask(True) is not None
+    try:
+        with sys.modules["torch"].autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def graph_is_kept() -> bool:

@@ -157,6 +157,22 @@ def test_checkpointing_frees_the_activations(f):
     torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0], want)
 
 
+@pytest.mark.parametrize("asks_privately", [True, False])
+@pytest.mark.parametrize("f", [jo.layer_norm, jo.softmax])
+def test_a_plan_made_inside_a_checkpoint(f, asks_privately, tensor_on, rng, monkeypatch):
+    from torch.utils.checkpoint import checkpoint
+
+    if not asks_privately:
+        monkeypatch.setattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None, False)
+    x = tensor_on(rng.normal(size=(3, 200)), requires_grad=True)
+
+    def layers(x):
+        return functools.reduce(lambda x, _: f(x) * 2 + x, range(10), x).square().sum()
+
+    got = torch.autograd.grad(checkpoint(layers, x, use_reentrant=False), x)
+    torch.testing.assert_close(got, torch.autograd.grad(layers(x), x))
+
+
 def test_saved_tensors_may_come_back_in_another_layout(tensor_on, rng):
     x = tensor_on(rng.normal(size=(30, 20)), requires_grad=True)
     (want,) = torch.autograd.grad(x.softmax(-1).square().sum(), x)
