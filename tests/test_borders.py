@@ -212,7 +212,7 @@ def test_nullable_columns(case, rng):
         if x.ndim not in (1, 2):
             return x
         held = pandas.Series(x) if x.ndim == 1 else pandas.DataFrame(x)
-        return held.convert_dtypes(convert_integer=x.dtype.kind != "f")
+        return held.astype(pandas.array(x.ravel()).dtype)
 
     args = case.inputs(rng)
     assert_matches(case, case(*on_arrays(table, args)), args, "float64", check_dtype=False)

@@ -39,8 +39,9 @@ def segment_row(name):
 
 
 def passed(x, sources, targets, n, weights, reduce, mode):
-    messages = x[sources] * weights[:, None]
-    return reference.segment(reduce, messages, targets, n, mode=mode)
+    kept = (sources >= 0) & (sources < len(x))
+    messages = (x[sources[kept]].T * weights[kept]).T
+    return reference.segment(reduce, messages, targets[kept], n, mode=mode)
 
 
 def propagate_row(reduce):
