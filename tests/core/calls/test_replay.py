@@ -227,7 +227,8 @@ class TestWithTorch:
         from torch.utils.checkpoint import checkpoint
 
         def loss(softmax, error, x):
-            return checkpoint(lambda x: softmax(x * 2).square().sum(), x, use_reentrant=False)
+            y = softmax(x)  # which makes the plan that the checkpoint must pass over
+            return checkpoint(lambda y: softmax(y * 2).square().sum(), y, use_reentrant=False)
 
         self.compare(x, replays, loss)
 
