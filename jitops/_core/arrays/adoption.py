@@ -63,9 +63,9 @@ def _starts_plainly(rows: Sequence[Any]) -> bool:
 def _check_item(item: Any) -> None:
     if isinstance(item, np.ndarray):
         require_unmasked(item)
-    elif kind_of(item) is TORCH and TORCH.needs_grad(item):
+    elif (kind := kind_of(item)) is TORCH and TORCH.needs_grad(item):
         raise TypeError("must not be a list of tensors with tangents: join them with torch.stack")
-    elif kind_of(item) is None and hasattr(item, "shape") and type(item) not in NOT_ARRAYS:
+    elif kind is None and hasattr(item, "shape") and type(item) not in NOT_ARRAYS:
         to_numpy(item)
 
 

@@ -124,6 +124,8 @@ class _Crossing:
 
     def _views_of_tensors(self, values: dict[str, Any]) -> dict[str, Array] | None:
         """The arrays as NumPy's, if all are tensors on the CPU that need nothing else."""
+        if self.writes:
+            return None
         views = {}
         for name in self.roles:
             if (x := values[name]) is not None or name not in self.nullable:
@@ -137,7 +139,7 @@ class _Crossing:
                     return None
                 if view.dtype not in PLAIN_DTYPES:
                     return None
-        return views if views and not (self.writes or in_dual_level()) else None
+        return views if views and not in_dual_level() else None
 
     def _needs_no_boundary(self, values: dict[str, Any]) -> bool:
         """Whether all arrays are CuPy's, or Variables of them, on the current GPU."""

@@ -59,7 +59,7 @@ def _checked(
 ) -> tuple[Array, Array, Array, Norm]:
     """The arguments of `_normalized` over `axes`, with parameters that vary `along` some axes."""
     weight_shape = bias_shape = None
-    dtype = x.dtype if x.dtype.kind == "f" else float_dtype()
+    dtype = float_dtype(x.dtype)
     if weight is not None:
         weight, weight_shape = cast(weight, dtype), weight.shape
     if bias is not None:

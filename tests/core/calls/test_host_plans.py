@@ -9,9 +9,9 @@ import jitops as jo
 from jitops._core import tree
 from jitops._core.calls import host_plans
 from jitops._core.jit import threads as threading
-from tests.core.calls.test_replay import shifted
+from tests.core.calls.test_replay import shifted, three_torch_passes
 from tests.support import threads
-from tests.test_cases import in_dtype, of_differentiated, on_arrays, rows
+from tests.test_cases import in_dtype, on_arrays, rows
 
 X = np.float32(np.cos(np.arange(48)).reshape(4, 12))
 IDS = np.array([1, 0, 3, 1])
@@ -45,12 +45,7 @@ def test_later_calls_give_the_same_bits(case, rng, monkeypatch):
 def test_later_calls_give_torch_the_same_gradients(case, rng):
     torch = pytest.importorskip("torch")
     args = on_arrays(torch.tensor, in_dtype(case.inputs(rng), "float32"))
-    function, point = of_differentiated(case, args)
-    point, found = [x.requires_grad_() for x in point], []
-    for _ in range(3):
-        values = [y for y in function(*point) if y.requires_grad]
-        seeds = [torch.arange(y.numel()).to(y).cos().reshape(y.shape) for y in values]
-        found.append([*values, *torch.autograd.grad(values, point, seeds, allow_unused=True)])
+    found = three_torch_passes(case, args)
     torch.testing.assert_close(found[2], found[0], rtol=0, atol=0, equal_nan=True)
 
 

@@ -23,6 +23,18 @@ def shifted(x, by):
     return np.asarray(x * np.float32(1 - by / 64)) if x.dtype.kind == "f" else x
 
 
+def three_torch_passes(case, args):
+    """The values and gradients of each of three calls of a case on the same tensors."""
+    torch = pytest.importorskip("torch")
+    function, point = of_differentiated(case, args)
+    point, found = [x.requires_grad_() for x in point], []
+    for _ in range(3):
+        values = [y for y in function(*point) if y.requires_grad]
+        seeds = [torch.arange(y.numel()).to(y).cos().reshape(y.shape) for y in values]
+        found.append([*values, *torch.autograd.grad(values, point, seeds, allow_unused=True)])
+    return found
+
+
 @rows()
 def test_later_calls_are_right(case, cuda, rng):
     first = in_dtype(case.inputs(rng), "float32")
@@ -36,12 +48,7 @@ def test_later_calls_are_right(case, cuda, rng):
 def test_later_calls_give_torch_the_same_gradients(case, tensor_on, rng):
     torch = pytest.importorskip("torch")
     args = on_arrays(tensor_on, in_dtype(case.inputs(rng), "float32"))
-    function, point = of_differentiated(case, args)
-    point, found = [x.requires_grad_() for x in point], []
-    for _ in range(3):
-        values = [y for y in function(*point) if y.requires_grad]
-        seeds = [torch.arange(y.numel()).to(y).cos().reshape(y.shape) for y in values]
-        found.append([*values, *torch.autograd.grad(values, point, seeds, allow_unused=True)])
+    found = three_torch_passes(case, args)
     for later in found[1:]:
         torch.testing.assert_close(later, found[0], equal_nan=True)
 
