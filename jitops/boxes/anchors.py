@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
 from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+    floats,
+)
 from jitops._core.checks import as_int, as_positive
 from jitops.boxes.arguments import as_boxes, as_offset
 
@@ -20,7 +28,12 @@ def _as_factors(name: str, values: Array, dtype: np.dtype[np.generic]) -> Array:
     return cast(values, dtype).reshape(-1, 1, 1)
 
 
-@op("ratios", "scales")
+def _base_results(ratios: Spec, scales: Spec) -> Spec:
+    count = math.prod(ratios.shape) * math.prod(scales.shape)
+    return Spec((count, 4), float_dtype(ratios.dtype, scales.dtype))
+
+
+@op("ratios", "scales", results=_base_results)
 def base_anchors(size: float, ratios: Array, scales: Array, *, offset: int = 0) -> Array:
     """The anchors of one cell: a box for each aspect ratio and scale, centred on the cell.
 
@@ -59,7 +72,13 @@ def base_anchors(size: float, ratios: Array, scales: Array, *, offset: int = 0) 
     return np.concatenate([-halves, halves], 2).reshape(-1, 4) + (size - offset) / 2
 
 
-@op("base")
+def _grid_results(base: Spec, height: Any, width: Any) -> Spec:
+    traced = isinstance(height, Spec) or isinstance(width, Spec)
+    rows = Count("give height and width as ints") if traced else height * width * base.shape[0]
+    return floats(base, (rows, 4))
+
+
+@op("base", results=_grid_results)
 def grid_anchors(
     base: Array, stride: float | tuple[float, float], height: int, width: int
 ) -> Array:

@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+    broadcast,
+)
 from jitops._core.checks import as_int
 
 _FLOAT32, _FLOAT64, _INT64 = map(np.dtype, (np.float32, np.float64, np.int64))
@@ -93,3 +99,26 @@ def candidates(boxes: Array, chosen: Array, place: Callable[[int], str] = "row {
     if len(bad):
         raise nan_error(place(int(rows[int(bad[0]) // boxes.shape[1]])))
     return rows
+
+
+def rows_of(boxes: Spec) -> tuple[Any, ...]:
+    """The shape of `boxes` without the coordinates, for a declaration. See `as_boxes`."""
+    return (0,) if boxes.ndim == 1 and boxes.shape[0] == 0 else boxes.shape[:-1]
+
+
+def paired(a: Spec, b: Spec, aligned: bool = False) -> Spec:
+    """The declaration of a float for each pair of boxes."""
+    first, second = rows_of(a), rows_of(b)
+    pairs = (*broadcast(first[:-1], second[:-1]), *first[-1:], *second[-1:])
+    return Spec(broadcast(first, second) if aligned else pairs, float_dtype(a.dtype, b.dtype))
+
+
+def new_boxes(a: Spec, b: Spec | None = None, /) -> Spec:
+    """The declaration of a box for each row, or each aligned pair."""
+    each = paired(a, b or a, True)
+    return Spec((*each.shape, 4), each.dtype)
+
+
+def kept_indices() -> Spec:
+    """The declaration of the boxes that suppression keeps."""
+    return Spec([Count("use multiclass_nms, whose results are padded")], np.int64)

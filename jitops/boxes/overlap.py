@@ -6,10 +6,13 @@ from typing import Any
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    floats,
+)
 from jitops._core.checks import as_bool, one_of
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
-from jitops.boxes.arguments import as_boxes, as_offset
+from jitops.boxes.arguments import as_boxes, as_offset, paired, rows_of
 from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
 from jitops.boxes.formulas.rotated import rotated_iou
@@ -37,7 +40,7 @@ def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -
     return apply(formula, a, b, as_offset(offset), pairwise=pairwise)
 
 
-@op("a", "b")
+@op("a", "b", results=paired, stacks=("a", "b"))
 def box_iou(
     a: Array, b: Array, *, metric: str = "iou", aligned: bool = False, offset: int = 0
 ) -> Array:
@@ -73,7 +76,7 @@ def box_iou(
     return _measure(_METRICS[one_of("metric", metric, _METRICS)], a, b, aligned, offset)
 
 
-@op("a", "b", narrow=None)
+@op("a", "b", narrow=None, results=paired, stacks=("a", "b"))
 def box_intersection(a: Array, b: Array, *, aligned: bool = False, offset: int = 0) -> Array:
     """The area that each box in `a` shares with each box in `b`.
 
@@ -88,7 +91,7 @@ def box_intersection(a: Array, b: Array, *, aligned: bool = False, offset: int =
     return _measure(_INTERSECTION, a, b, aligned, offset)
 
 
-@op("boxes", narrow=None)
+@op("boxes", narrow=None, results=lambda boxes: floats(boxes, rows_of(boxes)), stacks=("boxes",))
 def box_area(boxes: Array, *, offset: int = 0) -> Array:
     """The area of each box. Differentiable. Never waits for the GPU.
 
@@ -113,7 +116,7 @@ def box_area(boxes: Array, *, offset: int = 0) -> Array:
     return apply(_AREA, boxes, None, as_offset(offset))
 
 
-@op("a", "b")
+@op("a", "b", results=paired, stacks=("a", "b"))
 def rotated_box_iou(a: Array, b: Array, *, aligned: bool = False) -> Array:
     """The IoU of every rotated box in `a` with every one in `b`.
 

@@ -12,7 +12,7 @@ from jitops._core.calls.op import op
 from jitops._core.checks import as_positive, as_real, one_of
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import clamp, exp, itself, like, log, select
-from jitops.boxes.arguments import as_boxes, as_offset
+from jitops.boxes.arguments import as_boxes, as_offset, new_boxes
 from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
 from jitops.boxes.formulas.upright import corners, sides
@@ -73,7 +73,7 @@ def _conversion(in_format: str, out_format: str) -> Formula:
     return Formula(convert, gives_box=True)
 
 
-@op("boxes")
+@op("boxes", results=new_boxes, stacks=("boxes",))
 def box_convert(boxes: Array, in_format: str, out_format: str) -> Array:
     """Convert boxes from one format to another. Differentiable. Never waits for the GPU.
 
@@ -156,7 +156,7 @@ def collapse_flipped(boxes: Array) -> Array:
     return apply(_COLLAPSE, boxes, None, 0)
 
 
-@op("boxes")
+@op("boxes", results=new_boxes, stacks=("boxes",))
 def clip_boxes(boxes: Array, height: float, width: float, *, offset: int = 0) -> Array:
     """Move each corner into an image. Differentiable. Never waits for the GPU.
 
@@ -198,7 +198,7 @@ def encode(anchors: Array, targets: Array, weights: Any, offset: int, smallest: 
     return apply(_ENCODE, anchors, targets, options, names=("anchors", "targets"))
 
 
-@op("anchors", "targets")
+@op("anchors", "targets", results=new_boxes, stacks=("anchors", "targets"))
 def encode_boxes(
     anchors: Array, targets: Array, *, offset: int = 0, weights: Sequence[float] = _UNWEIGHTED
 ) -> Array:
@@ -229,7 +229,7 @@ def encode_boxes(
     return encode(anchors, targets, weights, offset, 0.0)
 
 
-@op("anchors", "deltas")
+@op("anchors", "deltas", results=new_boxes, stacks=("anchors", "deltas"))
 def decode_boxes(
     anchors: Array,
     deltas: Array,

@@ -12,9 +12,12 @@ from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+)
 from jitops._core.checks import as_int, as_real
 from jitops.boxes import box_iou, decode_boxes, nms
-from jitops.boxes.arguments import as_box_list, as_boxes
+from jitops.boxes.arguments import as_box_list, as_boxes, kept_indices, new_boxes, paired
 from jitops.boxes.transforms import collapse_flipped, encode
 
 __all__ = ["bbox2loc", "bbox_iou", "loc2bbox", "non_maximum_suppression"]
@@ -22,7 +25,7 @@ __all__ = ["bbox2loc", "bbox_iou", "loc2bbox", "non_maximum_suppression"]
 # Every measure treats the two axes alike, so the columns need no swapping.
 
 
-@op(bbox=Role.CONSTANT, score=Role.CONSTANT)
+@op(bbox=Role.CONSTANT, score=Role.CONSTANT, results=lambda: Spec(kept_indices().shape, np.int32))
 def non_maximum_suppression(
     bbox: Array, thresh: float, score: Array | None = None, limit: int | None = None
 ) -> Array:
@@ -41,7 +44,7 @@ def non_maximum_suppression(
     return nms(boxes, score, thresh, max_output=limit, inclusive=True).astype(np.int32)
 
 
-@op("bbox_a", "bbox_b")
+@op("bbox_a", "bbox_b", results=lambda bbox_a, bbox_b: paired(bbox_a, bbox_b))
 def bbox_iou(bbox_a: Array, bbox_b: Array) -> Array:
     """The (N, K) IoUs of N and K boxes. As in ChainerCV, other shapes raise `IndexError`."""
     for name, boxes in (("bbox_a", bbox_a), ("bbox_b", bbox_b)):
@@ -50,7 +53,7 @@ def bbox_iou(bbox_a: Array, bbox_b: Array) -> Array:
     return box_iou(collapse_flipped(bbox_a), collapse_flipped(bbox_b))
 
 
-@op("src_bbox", "dst_bbox")
+@op("src_bbox", "dst_bbox", results=new_boxes)
 def bbox2loc(src_bbox: Array, dst_bbox: Array) -> Array:
     """The offsets ``(t_y, t_x, t_h, t_w)`` that lead from each source box to its destination."""
     source, target = as_boxes("src_bbox", src_bbox), as_boxes("dst_bbox", dst_bbox)
@@ -58,7 +61,7 @@ def bbox2loc(src_bbox: Array, dst_bbox: Array) -> Array:
     return encode(source, target, (1.0, 1.0, 1.0, 1.0), 0, smallest)
 
 
-@op("src_bbox", "loc")
+@op("src_bbox", "loc", results=new_boxes)
 def loc2bbox(src_bbox: Array, loc: Array) -> Array:
     """The inverse of `bbox2loc`, with no limit on a box's growth."""
     return decode_boxes(as_boxes("src_bbox", src_bbox), as_boxes("loc", loc), max_exponent=None)

@@ -18,11 +18,23 @@ from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+)
 from jitops._core.checks import as_finite, as_real, one_of
-from jitops.boxes.arguments import as_box_list, as_boxes, one_per_box
+from jitops.boxes.arguments import (
+    as_box_list,
+    as_boxes,
+    kept_indices,
+    one_per_box,
+    paired,
+    rows_of,
+)
 from jitops.boxes.formulas import upright
 from jitops.boxes.formulas.mapping import columns_of
 from jitops.boxes.formulas.steps import ratio
+from jitops.boxes.suppression import onnx_form
 from jitops.boxes.transforms import collapse_flipped
 
 __all__ = [
@@ -55,7 +67,15 @@ def _suppression(boxes: Array, iou_threshold: float) -> tuple[Array, float, bool
     return boxes, threshold, float(boxes.dtype.type(threshold)) > threshold
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT)
+def _nms_in_onnx(
+    graph: Any, boxes: Array, scores: Array, iou_threshold: float, idxs: Array = None
+) -> Array:
+    boxes = graph.torch.cat([boxes[:, :2], boxes[:, 2:].maximum(boxes[:, :2])], 1)
+    inclusive = float(np.float32(iou_threshold)) > iou_threshold
+    return onnx_form.greedy(graph, boxes, scores, iou_threshold, idxs, inclusive=inclusive)
+
+
+@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, results=kept_indices, onnx=_nms_in_onnx)
 def nms(boxes: Array, scores: Array, iou_threshold: float) -> Array:
     """The int64 indices of the kept boxes, best score first, as torchvision's CPU op gives them.
 
@@ -69,7 +89,13 @@ def nms(boxes: Array, scores: Array, iou_threshold: float) -> Array:
     return ops.nms(boxes, scores, threshold, inclusive=inclusive)
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, idxs=Role.CONSTANT)
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    idxs=Role.CONSTANT,
+    results=kept_indices,
+    onnx=_nms_in_onnx,
+)
 def batched_nms(boxes: Array, scores: Array, idxs: Array, iou_threshold: float) -> Array:
     """Like `nms`, within each category of `idxs`."""
     boxes, threshold, inclusive = _suppression(boxes, iou_threshold)
@@ -87,7 +113,7 @@ def _float_result(value: Array, *inputs: Array) -> Array:
     return value if any(x.dtype.kind == "f" for x in inputs) else cast(value, np.float32)
 
 
-@op(boxes=Role.CONSTANT)
+@op(boxes=Role.CONSTANT, results=lambda: Spec([Count()], np.int64))
 def remove_small_boxes(boxes: Array, min_size: float) -> Array:
     """The indices of the boxes whose sides are both at least `min_size`."""
     x1, y1, x2, y2 = columns_of(as_box_list("boxes", boxes))
@@ -95,7 +121,7 @@ def remove_small_boxes(boxes: Array, min_size: float) -> Array:
     return np.flatnonzero((x2 - x1 >= least) & (y2 - y1 >= least))
 
 
-@op("boxes")
+@op("boxes", results=lambda boxes: Spec((*rows_of(boxes), 4), boxes.dtype))
 def clip_boxes_to_image(boxes: Array, size: tuple[int, int]) -> Array:
     """Clip boxes to an image of `size`, which is ``(height, width)``."""
     if not hasattr(size, "__len__") or len(size) != 2:
@@ -139,7 +165,12 @@ def _converted(boxes: Array, in_fmt: str, out_fmt: str) -> Array:
     return np.concatenate(convert(columns_of(as_float(boxes)), in_fmt, out_fmt), -1)
 
 
-@op("boxes")
+def _converted_results(boxes: Spec, in_fmt: str, out_fmt: str) -> Spec:
+    halved = boxes.dtype.kind != "f" and in_fmt != out_fmt and "cxcywh" in (in_fmt, out_fmt)
+    return Spec((*rows_of(boxes), _WIDTHS[out_fmt]), np.float32 if halved else boxes.dtype)
+
+
+@op("boxes", results=_converted_results)
 def box_convert(boxes: Array, in_fmt: str, out_fmt: str) -> Array:
     """Convert among "xyxy", "xywh" and "cxcywh", or among "xywhr", "cxcywhr" and "xyxyxyxy"."""
     boxes = as_boxes("boxes", boxes, width=_WIDTHS[one_of("in_fmt", in_fmt, _WIDTHS)])
@@ -155,7 +186,13 @@ def box_convert(boxes: Array, in_fmt: str, out_fmt: str) -> Array:
     return np.rint(result).astype(boxes.dtype)
 
 
-@op("boxes", narrow=None)
+@op(
+    "boxes",
+    narrow=None,
+    results=lambda boxes: Spec(
+        rows_of(boxes), boxes.dtype if boxes.dtype.kind == "f" else np.int64
+    ),
+)
 def box_area(boxes: Array, fmt: str = "xyxy") -> Array:
     """Width times height, with their signs; int64 for integers."""
     a, b, c, d = columns_of(_signed(as_boxes("boxes", boxes)))
@@ -175,7 +212,14 @@ def _pair(boxes1: Array, boxes2: Array, fmt: str = "xyxy", ndim: int = 2) -> lis
     return pair
 
 
-@op("boxes1", "boxes2", narrow=None)
+def _pair_results(boxes1: Spec, boxes2: Spec, reduction: str | None = None) -> Spec:
+    """Those of a measure of all pairs or, with a `reduction`, of a loss."""
+    each = paired(boxes1, boxes2, aligned=reduction is not None)
+    dtype = each.dtype if "f" in (boxes1.dtype.kind, boxes2.dtype.kind) else np.float32
+    return Spec(each.shape if reduction in (None, "none") else (), dtype)
+
+
+@op("boxes1", "boxes2", narrow=None, results=_pair_results)
 def box_iou(boxes1: Array, boxes2: Array, fmt: str = "xyxy") -> Array:
     """The (..., N, M) IoUs of boxes in any format of `box_convert`."""
     pair = _pair(boxes1, boxes2, fmt)
@@ -183,7 +227,7 @@ def box_iou(boxes1: Array, boxes2: Array, fmt: str = "xyxy") -> Array:
     return _float_result(measure(*pair), boxes1, boxes2)
 
 
-@op("boxes1", "boxes2", narrow=None)
+@op("boxes1", "boxes2", narrow=None, results=_pair_results)
 def generalized_box_iou(boxes1: Array, boxes2: Array) -> Array:
     """The (..., N, M) generalized IoUs."""
     return _float_result(ops.box_iou(*_pair(boxes1, boxes2), metric="giou"), boxes1, boxes2)
@@ -211,13 +255,13 @@ def _penalized(metric: str, boxes1: Array, boxes2: Array, eps: float, *, pairwis
     return _float_result(value[..., 0], boxes1, boxes2)
 
 
-@op("boxes1", "boxes2", narrow=None)
+@op("boxes1", "boxes2", narrow=None, results=_pair_results)
 def distance_box_iou(boxes1: Array, boxes2: Array, eps: float = 1e-7) -> Array:
     """The (..., N, M) distance IoUs."""
     return _penalized("diou", boxes1, boxes2, eps, pairwise=True)
 
 
-@op("boxes1", "boxes2", narrow=None)
+@op("boxes1", "boxes2", narrow=None, results=_pair_results)
 def complete_box_iou(boxes1: Array, boxes2: Array, eps: float = 1e-7) -> Array:
     """The (..., N, M) complete IoUs. No gradient flows through the aspect term's weight."""
     return _penalized("ciou", boxes1, boxes2, eps, pairwise=True)
@@ -231,7 +275,7 @@ def _loss(metric: str, boxes1: Array, boxes2: Array, reduction: str, eps: float)
     return loss[0, ...]  # the extra axis keeps NumPy from returning a scalar
 
 
-@op("boxes1", "boxes2")
+@op("boxes1", "boxes2", results=_pair_results)
 def generalized_box_iou_loss(
     boxes1: Array, boxes2: Array, reduction: str = "none", eps: float = 1e-7
 ) -> Array:
@@ -239,7 +283,7 @@ def generalized_box_iou_loss(
     return _loss("giou", boxes1, boxes2, reduction, eps)
 
 
-@op("boxes1", "boxes2")
+@op("boxes1", "boxes2", results=_pair_results)
 def distance_box_iou_loss(
     boxes1: Array, boxes2: Array, reduction: str = "none", eps: float = 1e-7
 ) -> Array:
@@ -247,7 +291,7 @@ def distance_box_iou_loss(
     return _loss("diou", boxes1, boxes2, reduction, eps)
 
 
-@op("boxes1", "boxes2")
+@op("boxes1", "boxes2", results=_pair_results)
 def complete_box_iou_loss(
     boxes1: Array, boxes2: Array, reduction: str = "none", eps: float = 1e-7
 ) -> Array:
@@ -255,7 +299,11 @@ def complete_box_iou_loss(
     return _loss("ciou", boxes1, boxes2, reduction, eps)
 
 
-@op(masks=Role.CONSTANT | Role.KEEP_HALF, narrow=None)
+@op(
+    masks=Role.CONSTANT | Role.KEEP_HALF,
+    narrow=None,
+    results=lambda masks: Spec((masks.shape[0], 4), np.float32),
+)
 def masks_to_boxes(masks: Array) -> Array:
     """The first and last pixel of each of (N, H, W) masks, as float32 xyxy; zeros if empty."""
     if masks.ndim != 3:

@@ -13,6 +13,9 @@ from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.indices import require_in_range
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    EVERYWHERE,
+)
 from jitops._core.calls.transfer import is_set
 from jitops._core.checks import (
     as_bool,
@@ -34,6 +37,7 @@ from jitops._core.rules.exponentials import below, log_probability, log_total
 from jitops._core.rules.scalar import masked
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.weighted import defused, reduce
+from jitops.losses.declarations import of_rows
 from jitops.scatter import gather, scatter_sub
 from jitops.stats import log_softmax, softmax
 
@@ -149,7 +153,7 @@ def _weighted(g: Array, rows: Array) -> Array:
     return map_rule(masked, rows.shape, rows.dtype, g[:, None], rows)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_rows, autocast=EVERYWHERE)
 def softmax_cross_entropy(
     predictions: Array,
     targets: Array,

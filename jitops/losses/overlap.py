@@ -5,11 +5,15 @@ from __future__ import annotations
 from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    EVERYWHERE,
+)
 from jitops._core.checks import require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
 from jitops.autodiff.weighted import Loss, defused, evaluate
 from jitops.boxes import box_iou
+from jitops.losses.declarations import of_rows
 
 
 @rule
@@ -25,7 +29,7 @@ def _shortfall_slopes(overlap: float, _: float) -> tuple[float, float]:
 _SHORTFALL = Loss(_shortfall, _shortfall_slopes)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_rows, autocast=EVERYWHERE)
 def box_iou_loss(
     predictions: Array,
     targets: Array,

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    EVERYWHERE,
+)
 from jitops._core.checks import as_finite, as_positive
 from jitops.autodiff.weighted import Loss, evaluate
 from jitops.losses import rules
+from jitops.losses.declarations import of_elements
 
 _SQUARED_ERROR = Loss(rules.squared_error, rules.squared_error_slopes)
 _HUBER = Loss(rules.huber, rules.huber_slopes)
@@ -17,7 +21,7 @@ _HINGE = Loss(rules.hinge, rules.hinge_slopes)
 _SMOOTH_HINGE = Loss(rules.smooth_hinge, rules.smooth_hinge_slopes)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def squared_error(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:
@@ -41,7 +45,7 @@ def squared_error(
     return evaluate(_SQUARED_ERROR, predictions, targets, weights, reduction)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def huber(
     predictions: Array,
     targets: Array,
@@ -69,7 +73,7 @@ def huber(
     return evaluate(_HUBER, predictions, targets, weights, reduction, as_positive("delta", delta))
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def log_loss(
     predictions: Array,
     targets: Array,
@@ -99,7 +103,7 @@ def log_loss(
     return evaluate(_LOG_LOSS, predictions, targets, weights, reduction, as_finite("eps", eps, 0))
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def logistic(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:
@@ -122,7 +126,7 @@ def logistic(
     return evaluate(_LOGISTIC, predictions, targets, weights, reduction)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def poisson(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:
@@ -145,7 +149,7 @@ def poisson(
     return evaluate(_POISSON, predictions, targets, weights, reduction)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def hinge(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:
@@ -166,7 +170,7 @@ def hinge(
     return evaluate(_HINGE, predictions, targets, weights, reduction)
 
 
-@op("predictions", "targets", "weights")
+@op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
 def smooth_hinge(
     predictions: Array,
     targets: Array,

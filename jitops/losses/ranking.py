@@ -11,15 +11,19 @@ from jitops._core.arrays.kinds import Array, array_module, as_array, is_recorded
 from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    EVERYWHERE,
+)
 from jitops._core.checks import as_finite, one_of, require_last_axis, require_shape
 from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff.scans import exact_log_scan
 from jitops.autodiff.weighted import defused, reduce
 from jitops.losses.cross_entropy import softmax_cross_entropy
+from jitops.losses.declarations import of_rows
 from jitops.scatter import gather
 
 
-@op("anchors", "positives")
+@op("anchors", "positives", results=of_rows, autocast=EVERYWHERE)
 def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
     r"""The multi-class N-pair loss (Sohn, 2016): each anchor should pick its own positive.
 
@@ -54,7 +58,7 @@ def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
     return as_array(loss)
 
 
-@op("anchor", "positive", "negative", "weights")
+@op("anchor", "positive", "negative", "weights", results=of_rows, autocast=EVERYWHERE)
 def softmax_triplet(
     anchor: Array,
     positive: Array,
@@ -101,7 +105,7 @@ def _distance(a: Array, b: Array, *, p: int) -> Array:
     return np.linalg.norm(cast(gap, np.float64), axis=-1)  # float32 squares could overflow
 
 
-@op("predictions", "weights", targets=Role.CONSTANT)
+@op("predictions", "weights", targets=Role.CONSTANT, results=of_rows, autocast=EVERYWHERE)
 def list_mle(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:

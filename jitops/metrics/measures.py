@@ -12,6 +12,10 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.sorting import best_first, sortable
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    floats,
+)
 from jitops._core.checks import as_bool, as_int, require_last_axis, require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
@@ -34,6 +38,7 @@ def _kind(name: str, x: Array) -> str:
     labels=Role.CONSTANT | Role.TEXT,
     weights=Role.CONSTANT,
     narrow=None,
+    results=lambda: Spec((), np.float64),
 )
 def accuracy(predictions: Array, labels: Array, weights: Array = None) -> Array:
     """The weighted share of predictions that equal their label.
@@ -92,7 +97,11 @@ def _ratios(i: int, out: Array, sums: Array) -> None:
     out[i] = 1.0 if best == 0 else sums[i] / best
 
 
-@op(scores=Role.CONSTANT, relevance=Role.CONSTANT)
+def _of_rows(first: Spec, /) -> Spec:
+    return floats(first, first.shape[:-1])
+
+
+@op(scores=Role.CONSTANT, relevance=Role.CONSTANT, results=_of_rows, stacks=("scores", "relevance"))
 def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     r"""The normalized discounted cumulative gain of each list on the last axis.
 
@@ -133,7 +142,7 @@ def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     return result
 
 
-@op("logits")
+@op("logits", results=_of_rows, stacks=("logits",))
 def entropy(logits: Array, normalize: bool = False) -> Array:
     """The entropy, in nats, of the softmax of each row on the last axis. It is differentiable.
 

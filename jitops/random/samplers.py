@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, as_array
@@ -11,6 +13,10 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import new_key
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+    Spec,
+)
 from jitops._core.checks import (
     as_bool,
     as_finite,
@@ -25,7 +31,7 @@ from jitops.autodiff import primitive
 from jitops.random.gumbel import pick, rank
 
 
-@op(probs=Role.CONSTANT)
+@op(probs=Role.CONSTANT, results=lambda probs: Spec(probs.shape[:-1], np.int64))
 def categorical(probs: Array, *, rng: Any = None, check: bool = True) -> Array:
     """Draw one class from each distribution on the last axis. One of probability 0 never comes.
 
@@ -51,7 +57,7 @@ def categorical(probs: Array, *, rng: Any = None, check: bool = True) -> Array:
     return pick(probs, rng, as_bool("check", check))
 
 
-@op(scores=Role.CONSTANT)
+@op(scores=Role.CONSTANT, results=lambda scores: Spec(scores.shape, np.int64))
 def plackett_luce(
     scores: Array, temperature: float = 1.0, *, rng: Any = None, check: bool = True
 ) -> Array:
@@ -101,7 +107,7 @@ def _noisy(x: Array, *, key: Any, sigma: float) -> Array:
 _noisy.defvjp(lambda g, out, x, key, sigma: g)
 
 
-@op("x", sigma=Role.NUMBER)
+@op("x", sigma=Role.NUMBER, results=FLOATS)
 def add_noise(x: Array, sigma: Array, *, rng: Any = None) -> Array:
     """Add Gaussian noise. It is differentiable in both arguments, and never waits for the GPU.
 

@@ -11,6 +11,10 @@ from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+)
 from jitops._core.checks import as_axes, as_int, as_real
 from jitops.regions.bits.source import runs_backwards
 from jitops.regions.labeling.components import label_images
@@ -22,7 +26,10 @@ from jitops.regions.measure.properties import check_labels
 from jitops.regions.measure.runs import runs_of
 
 
-@op(labels=Role.CONSTANT)
+@op(
+    labels=Role.CONSTANT,
+    results=lambda labels: (Spec(labels.shape, np.int32), Spec([Count()], labels.dtype)),
+)
 def relabel(labels: Array) -> tuple[Array, Array]:
     """Renumber the labels other than 0 as 1, 2, 3..., keeping their order.
 
@@ -50,7 +57,7 @@ def relabel(labels: Array) -> tuple[Array, Array]:
     return paint(runs, numbers), runs.ids
 
 
-@op(labels=Role.CONSTANT)
+@op(labels=Role.CONSTANT, results=lambda labels: labels)
 def remove_small_regions(labels: Array, min_size: float) -> Array:
     """Set to 0 every label that has fewer than `min_size` elements.
 
@@ -72,7 +79,7 @@ def remove_small_regions(labels: Array, min_size: float) -> Array:
     return paint(runs, runs.ids * (areas(runs) >= min_size))
 
 
-@op(labels=Role.CONSTANT)
+@op(labels=Role.CONSTANT, results=lambda labels: labels)
 def keep_largest_regions(labels: Array, k: int = 1) -> Array:
     """Set to 0 all but the `k` labels with the most elements.
 
@@ -96,7 +103,7 @@ def keep_largest_regions(labels: Array, k: int = 1) -> Array:
     return paint(runs, values)
 
 
-@op(labels=Role.CONSTANT)
+@op(labels=Role.CONSTANT, results=lambda labels: labels)
 def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> Array:
     """Set to 0 every label that occurs on the border of the image.
 
@@ -131,7 +138,7 @@ def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
     return look_up(enclosed, parts, array_module(gaps).empty(gaps.shape, np.bool_))
 
 
-@op(mask=Role.CONSTANT, narrow=None)
+@op(mask=Role.CONSTANT, narrow=None, results=lambda mask: Spec(mask.shape, np.bool_))
 def fill_holes(
     mask: Array, *, connectivity: int | None = None, axes: int | Sequence[int] | None = None
 ) -> Array:

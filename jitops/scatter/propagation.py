@@ -13,6 +13,10 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    length,
+)
 from jitops._core.checks import as_bool, one_of, require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule
@@ -91,7 +95,24 @@ def _degrees(edges: Edges, like: Array) -> Array:
     return counts.reshape(-1, *[1] * (like.ndim - 1))
 
 
-@op("x", "weights", sources=Role.CONSTANT, targets=Role.CONSTANT)
+def _dtypes(x: Array, weights: Array, reduce: str) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """That of the result, and that in which it is computed."""
+    if x.dtype.kind == "f":
+        return x.dtype, x.dtype
+    both = x.dtype if weights is None else np.result_type(x.dtype, weights.dtype)
+    if reduce == "mean" or both.kind == "f":
+        return (real := float_dtype(*([] if weights is None else [weights.dtype]))), real
+    working = np.dtype(np.uint64 if both.kind == "u" else np.int64)  # for products and sums
+    return (x.dtype if weights is None and reduce != "sum" else working), working
+
+
+def _results(x: Spec, num_segments: Any, reduce: str, weights: Spec | None) -> Spec:
+    return Spec(
+        (length("num_segments", num_segments), *x.shape[1:]), _dtypes(x, weights, reduce)[0]
+    )
+
+
+@op("x", "weights", sources=Role.CONSTANT, targets=Role.CONSTANT, results=_results)
 def propagate(
     x: Array,
     sources: Array,
@@ -149,16 +170,9 @@ def propagate(
         resolve("targets", targets, table, 0, mode, x),
     )
     ends[0].deterministic = ends[1].deterministic = as_bool("deterministic", deterministic)
-    dtype = working = x.dtype
     if weights is not None:
         require_shape("weights", weights, sources.shape, "sources")
-    if dtype.kind != "f":
-        both = dtype if weights is None else np.result_type(dtype, weights.dtype)
-        if reduce == "mean" or both.kind == "f":
-            dtype = working = float_dtype(*([] if weights is None else [weights.dtype]))
-        else:  # products and sums of integers get 64 bits
-            working = np.dtype(np.uint64 if both.kind == "u" else np.int64)
-            dtype = dtype if weights is None else working
+    dtype, working = _dtypes(x, weights, reduce)
     edges, weights = Edges(*ends), None if weights is None else cast(weights, working)
     out = _propagate(cast(x, working), weights, edges=edges, combine=combine)
     if reduce == "mean":

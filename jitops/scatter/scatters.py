@@ -9,7 +9,11 @@ import numpy as np
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.checks import as_bool
+from jitops._core.calls.results import (
+    Spec,
+    broadcast,
+)
+from jitops._core.checks import as_axis, as_bool
 from jitops._core.interrupts import uninterrupted
 from jitops._core.jit.threads import GRAIN
 from jitops.scatter import primitives
@@ -22,7 +26,10 @@ _INDICES = Role.CONSTANT | Role.TUPLE | Role.NUMBER
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _whole_fold = uninterrupted(fold_in_place)
 _scatter_op = op(
-    target=Role.INPLACE | Role.KEEP_HALF, indices=_INDICES, updates=Role.NUMBER | Role.STORED
+    target=Role.INPLACE | Role.KEEP_HALF,
+    indices=_INDICES,
+    updates=Role.NUMBER | Role.STORED,
+    results=lambda target: target,
 )
 
 
@@ -251,7 +258,13 @@ def scatter_max(
     return _scatter(MAX, target, indices, updates, axis, inplace, mode, deterministic)
 
 
-@op(x=Role.KEEP_HALF | Role.KEEP_ORDER, indices=_INDICES)
+def _gathered(x: Spec, indices: Any, axis: int) -> Spec:
+    parts, axis = indices if type(indices) is tuple else (indices,), as_axis(axis, x.ndim)
+    items = broadcast(*[getattr(part, "shape", ()) for part in parts])
+    return Spec((*x.shape[:axis], *items, *x.shape[axis + len(parts) :]), x.dtype)
+
+
+@op(x=Role.KEEP_HALF | Role.KEEP_ORDER, indices=_INDICES, results=_gathered)
 def gather(
     x: Array,
     indices: Any,

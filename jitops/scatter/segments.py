@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,12 @@ import numpy as np
 from jitops._core.arrays.dtypes import as_float, float_dtype
 from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.boundary import Role
-from jitops._core.calls.op import op
+from jitops._core.calls.op import F, op
+from jitops._core.calls.results import (
+    FLOATS,
+    Spec,
+    length,
+)
 from jitops._core.checks import as_axis, as_bool, as_finite
 from jitops._core.loops.long_integers import deviations, may_round
 from jitops.scatter.kernels.accumulate import compact, counts
@@ -22,7 +28,21 @@ from jitops.scatter.values import as_element
 
 _INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 _SPARSE = 16  # segments for each item, from which sorting the ids costs less than a table
-_segment_op = op("data", segment_ids=Role.CONSTANT)
+
+
+def total_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.kind == "f" else _UINT64 if dtype.kind == "u" else _INT64
+
+
+def _segment_op(dtype_of: Callable[[np.dtype[Any]], Any], **options: Any) -> Callable[[F], F]:
+    """The decorator of an op that gives a value of ``dtype_of(data.dtype)`` for each segment."""
+
+    def results(data: Spec, segment_ids: Spec, num_segments: Any, axis: int) -> Spec:
+        axis, count = as_axis(axis, data.ndim or 1), length("num_segments", num_segments)
+        shape = (*data.shape[:axis], count, *data.shape[axis + segment_ids.ndim :])
+        return Spec(shape, dtype_of(data.dtype))
+
+    return op("data", segment_ids=Role.CONSTANT, results=results, **options)
 
 
 def _segments(
@@ -43,9 +63,7 @@ def _segments(
 
 
 def _reduced(data: Array, slots: Slots, combine: Combine, fill_value: Any) -> Array:
-    dtype = data.dtype
-    if dtype.kind != "f" and combine in (ADD, MUL):
-        dtype = _UINT64 if dtype.kind == "u" else _INT64
+    dtype = total_dtype(data.dtype) if combine in (ADD, MUL) else data.dtype
     result = segment(data, slots=slots, combine=combine, dtype=dtype)
     if fill_value is None or (combine is ADD and type(fill_value) is int and not fill_value):
         return result
@@ -64,7 +82,7 @@ def _summarized(
     return summarize(data, slots=slots, summary=summary, ending=ending)
 
 
-@_segment_op
+@_segment_op(total_dtype)
 def segment_sum(
     data: Array,
     segment_ids: Array,
@@ -111,7 +129,7 @@ def segment_sum(
     return _reduced(data, slots, ADD, fill_value)
 
 
-@_segment_op
+@_segment_op(total_dtype)
 def segment_prod(
     data: Array,
     segment_ids: Array,
@@ -135,7 +153,7 @@ def segment_prod(
     return _reduced(data, slots, MUL, fill_value)
 
 
-@_segment_op
+@_segment_op(np.dtype)
 def segment_min(
     data: Array,
     segment_ids: Array,
@@ -160,7 +178,7 @@ def segment_min(
     return _reduced(data, slots, MIN, fill_value)
 
 
-@_segment_op
+@_segment_op(np.dtype)
 def segment_max(
     data: Array,
     segment_ids: Array,
@@ -185,7 +203,7 @@ def segment_max(
     return _reduced(data, slots, MAX, fill_value)
 
 
-@_segment_op
+@_segment_op(lambda _: _INT64)
 def segment_argmin(
     data: Array,
     segment_ids: Array,
@@ -210,7 +228,7 @@ def segment_argmin(
     return _summarized(data, slots, ARGMIN, fill_value)
 
 
-@_segment_op
+@_segment_op(lambda _: _INT64)
 def segment_argmax(
     data: Array,
     segment_ids: Array,
@@ -235,7 +253,7 @@ def segment_argmax(
     return _summarized(data, slots, ARGMAX, fill_value)
 
 
-@_segment_op
+@_segment_op(float_dtype)
 def segment_mean(
     data: Array,
     segment_ids: Array,
@@ -260,7 +278,7 @@ def segment_mean(
     return _summarized(data, slots, MEAN, fill_value)
 
 
-@op("data", segment_ids=Role.CONSTANT, narrow=None)
+@_segment_op(float_dtype, narrow=None)
 def segment_var(
     data: Array,
     segment_ids: Array,
@@ -297,7 +315,7 @@ def segment_var(
     return _summarized(data, slots, VARIANCE, fill_value, as_finite("correction", correction, 0))
 
 
-@_segment_op
+@_segment_op(float_dtype)
 def segment_logsumexp(
     data: Array,
     segment_ids: Array,
@@ -321,7 +339,7 @@ def segment_logsumexp(
     return _summarized(data, slots, LOGSUMEXP, fill_value)
 
 
-@_segment_op
+@op("data", segment_ids=Role.CONSTANT, results=FLOATS)
 def segment_softmax(
     data: Array,
     segment_ids: Array,

@@ -15,6 +15,12 @@ from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+    ON_CUDA,
+    floats,
+    reduced,
+)
 from jitops._core.checks import as_axes, as_bool
 from jitops._core.jit.compile import FUSE, rule
 from jitops._core.loops.axes import in_memory_order, reduction
@@ -129,7 +135,7 @@ _log_softmax.defvjp(_log_softmax_gradient)
 _logsumexp.defvjp(_logsumexp_gradient)
 
 
-@op("x")
+@op("x", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
 def softmax(x: Array, axis: Axes = -1) -> Array:
     """Return ``exp(x) / sum(exp(x))`` over some axes, without overflow.
 
@@ -150,7 +156,7 @@ def softmax(x: Array, axis: Axes = -1) -> Array:
     return in_memory_order(_softmax, as_float(x), axes=as_axes(axis, x.ndim))
 
 
-@op("x")
+@op("x", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
 def log_softmax(x: Array, axis: Axes = -1) -> Array:
     """Return the logarithm of `softmax`, which stays finite where that underflows.
 
@@ -171,7 +177,12 @@ def log_softmax(x: Array, axis: Axes = -1) -> Array:
     return in_memory_order(_log_softmax, as_float(x), axes=as_axes(axis, x.ndim))
 
 
-@op("x")
+@op(
+    "x",
+    results=lambda x, axis, keepdims: floats(x, reduced(x.shape, axis, keepdims)),
+    stacks=("x",),
+    autocast=ON_CUDA,
+)
 def logsumexp(x: Array, axis: Axes = -1, *, keepdims: bool = False) -> Array:
     """Return ``log(sum(exp(x)))`` over some axes, without overflow.
 

@@ -7,6 +7,9 @@ from typing import Any
 from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+)
 from jitops._core.checks import as_axis, as_bool
 from jitops._core.loops.axes import in_memory_order
 from jitops._core.loops.scan import log_scan
@@ -17,7 +20,7 @@ def _logcumsumexp(x: Array, **how: Any) -> Array:
     return exact_log_scan(x, **how)[0] if is_recorded(x) else log_scan(x, None, **how)
 
 
-@op("x")
+@op("x", results=FLOATS, stacks=("x",))
 def logcumsumexp(
     x: Array, axis: int = -1, *, reverse: bool = False, exclusive: bool = False
 ) -> Array:

@@ -11,6 +11,12 @@ from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, array_module, detach, is_recorded
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    broadcast,
+    floats,
+    reduced,
+)
 from jitops._core.checks import as_axes, as_bool, as_finite, common_shape, require_broadcast
 from jitops._core.jit.compile import rule
 from jitops._core.loops.axes import in_memory_order, reduction, with_ndim
@@ -95,7 +101,13 @@ def kept_moments(
     return cast(pivot + drift, dtype), *rest
 
 
-@op("x", "weights", narrow=("x", None))
+@op(
+    "x",
+    "weights",
+    narrow=("x", None),
+    results=lambda x, axis, keepdims: (floats(x, reduced(x.shape, axis, keepdims)),) * 2,
+    stacks=("x", "weights"),
+)
 def moments(
     x: Array,
     axis: Axes = None,
@@ -172,7 +184,13 @@ def _shifted_sums_gradients(
     return gradients
 
 
-@op("x", shift=Role.NUMBER, narrow=None)
+def _sums_results(x: Spec, axis: Axes, shift: Any, keepdims: bool) -> tuple[Any, ...]:
+    sums = floats(x, reduced(x.shape, axis, keepdims))
+    used = None if shift is None else floats(x, getattr(shift, "shape", ()))
+    return Spec((), np.int64), sums, sums, used
+
+
+@op("x", shift=Role.NUMBER, narrow=None, results=_sums_results)
 def sufficient_statistics(
     x: Array, axis: Axes, *, shift: Array = None, keepdims: bool = False
 ) -> tuple[Array, Array, Array, Array]:
@@ -253,7 +271,19 @@ def _from_sums_gradients(needed: Any, g: Any, out: Any, *args: Array, **_: Any) 
     return [need and unbroadcast(e, arg) for need, e, arg in zip(needed, each, args, strict=True)]
 
 
-@op("mean_ss", "variance_ss", counts=Role.NUMBER, shift=Role.NUMBER, narrow=("mean_ss", None))
+def moments_of_sums(counts: Any, mean_ss: Spec, variance_ss: Spec, shift: Any) -> tuple[Spec, ...]:
+    shape = broadcast(*[getattr(x, "shape", ()) for x in (counts, mean_ss, variance_ss, shift)])
+    return (Spec(shape, float_dtype(mean_ss.dtype, variance_ss.dtype)),) * 2
+
+
+@op(
+    "mean_ss",
+    "variance_ss",
+    counts=Role.NUMBER,
+    shift=Role.NUMBER,
+    narrow=("mean_ss", None),
+    results=moments_of_sums,
+)
 def normalize_moments(
     counts: Array, mean_ss: Array, variance_ss: Array, shift: Array = None
 ) -> tuple[Array, Array]:

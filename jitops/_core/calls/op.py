@@ -91,6 +91,8 @@ def _as_tensor(x: Any) -> Any:
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
 
+    declared: Any
+
     def __init__(
         self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
     ) -> None:
@@ -281,7 +283,14 @@ def _wrapper(crossing: _Crossing) -> Any:
 
 
 def op(
-    *arrays: str, narrow: Any = _FIRST, nullable: tuple[str, ...] = (), **roles: Role
+    *arrays: str,
+    narrow: Any = _FIRST,
+    nullable: tuple[str, ...] = (),
+    results: Callable[..., Any] | None = None,
+    stacks: tuple[str, ...] = (),
+    autocast: tuple[str, ...] = (),
+    onnx: Callable[..., Any] | None = None,
+    **roles: Role,
 ) -> Callable[[F], F]:
     """Make a function a public op. Name its array arguments, with a `Role` where they have one.
 
@@ -289,10 +298,13 @@ def op(
     in native byte order, with half precision widened to float32. They may have any layout. Its
     results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
     the first array argument. An argument may be None if that is its default or it is `nullable`.
+
+    The other options are for torch's and JAX's transforms: see "Declaring results" in the manual.
     """
 
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
+        crossing.declared = results, stacks, autocast, onnx
         return cast(F, _wrapper(crossing))
 
     return decorate

@@ -10,11 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float
+from jitops._core.arrays.dtypes import as_float, float_dtype
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+)
 from jitops._core.checks import as_finite, as_real, one_of
 from jitops.boxes.arguments import as_box_list, as_groups, candidates, one_per_box, rounded
 from jitops.boxes.suppression.kernels.fusion_kernels import (
@@ -61,8 +65,25 @@ def _sorted_by(major: Array, minor: Array) -> Array:
     return order[np.argsort(major[order], kind="stable")]
 
 
+def _fused_results(boxes_list: Any, scores_list: Any, classes_list: Any) -> tuple[Spec, ...]:
+    def joined(parts: Any, dtype_of: Any) -> Any:
+        used = [x for x in parts if type(x.shape[0]) is not int or x.shape[0]] or parts[:1]
+        return np.result_type(*[dtype_of(x.dtype) for x in used])
+
+    count = Count()
+    return (
+        Spec((count, 4), joined(boxes_list, float_dtype)),
+        Spec([count], joined(scores_list, float_dtype)),
+        Spec([count], joined(classes_list, np.dtype)),
+    )
+
+
 @op(
-    boxes_list=_LISTS, scores_list=_LISTS, classes_list=_LISTS, narrow=("boxes_list", "scores_list")
+    boxes_list=_LISTS,
+    scores_list=_LISTS,
+    classes_list=_LISTS,
+    narrow=("boxes_list", "scores_list"),
+    results=_fused_results,
 )
 def fuse_boxes(
     boxes_list: Sequence[Array],

@@ -20,11 +20,13 @@ from jitops.boxes.arguments import (
     as_limit,
     as_offset,
     dense_floats,
+    kept_indices,
     nan_error,
     one_per_box,
     rounded,
 )
 from jitops.boxes.formulas.upright import METRICS
+from jitops.boxes.suppression import onnx_form
 from jitops.boxes.suppression.kernels import (
     nms_cpu,
     nms_cuda,
@@ -110,7 +112,13 @@ def _nms(
     return _select(boxes, scores, groups, floor, test, as_limit(max_output))
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, nullable=("scores",))
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    nullable=("scores",),
+    results=kept_indices,
+    onnx=onnx_form.greedy,
+)
 def nms(
     boxes: Array,
     scores: Array | None,
@@ -168,7 +176,14 @@ def nms(
     return _nms(boxes, scores, None, test, score_threshold, max_output)
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, groups=Role.CONSTANT, nullable=("scores",))
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    groups=Role.CONSTANT,
+    nullable=("scores",),
+    results=kept_indices,
+    onnx=onnx_form.greedy,
+)
 def batched_nms(
     boxes: Array,
     scores: Array | None,
@@ -206,7 +221,13 @@ def batched_nms(
     return _nms(boxes, scores, groups, test, score_threshold, max_output)
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, groups=Role.CONSTANT, nullable=("scores",))
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    groups=Role.CONSTANT,
+    nullable=("scores",),
+    results=kept_indices,
+)
 def rotated_nms(
     boxes: Array,
     scores: Array | None,

@@ -13,6 +13,11 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    floats,
+    length,
+)
 from jitops._core.checks import as_bool, as_int, one_of
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
@@ -125,7 +130,13 @@ def _detect_cuda(
         _refuse_nan([n * classes - k if k else -1 for k in from_end], classes)
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, narrow=("boxes", "scores"))
+def _padded_results(boxes: Spec, scores: Spec, max_output: Any) -> tuple[Spec, ...]:
+    shape = scores.shape[0], length("max_output", max_output)
+    integers = [Spec(each, np.int64) for each in (shape, shape, shape[:1])]
+    return floats(boxes, (*shape, 4)), floats(scores, shape), *integers
+
+
+@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, narrow=("boxes", "scores"), results=_padded_results)
 def multiclass_nms(
     boxes: Array,
     scores: Array,

@@ -5,6 +5,9 @@ from __future__ import annotations
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    floats,
+)
 from jitops._core.checks import as_bool, as_positive, as_real, one_of
 from jitops.boxes.arguments import (
     as_box_list,
@@ -12,6 +15,7 @@ from jitops.boxes.arguments import (
     as_limit,
     as_offset,
     dense_floats,
+    kept_indices,
     one_per_box,
     rounded,
 )
@@ -20,7 +24,13 @@ from jitops.boxes.suppression.kernels.criterion import criterion
 from jitops.boxes.suppression.kernels.soft_kernels import soften
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, groups=Role.CONSTANT, narrow="scores")
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    groups=Role.CONSTANT,
+    narrow="scores",
+    results=lambda scores: (kept := kept_indices(), floats(scores, kept.shape)),
+)
 def soft_nms(
     boxes: Array,
     scores: Array,

@@ -11,6 +11,9 @@ from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+)
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_int
 from jitops.regions.bits.source import as_background
@@ -44,7 +47,15 @@ def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
     return np.asarray(distance <= connectivity)
 
 
-@op(input=Role.CONSTANT, output=Role.OUT | Role.KEEP_HALF, narrow=None)
+@op(
+    input=Role.CONSTANT,
+    output=Role.OUT | Role.KEEP_HALF,
+    narrow=None,
+    results=lambda input, dtype, output: (
+        output or Spec(input.shape, dtype or np.int32),
+        Spec((), np.int64),
+    ),
+)
 def _label(input: Array, structure: Array, dtype: Any, output: Array = None) -> tuple[Array, int]:
     if structure is not None and np.ndim(structure) != input.ndim:
         raise UsageError(

@@ -14,6 +14,10 @@ from jitops._core.arrays.layout import may_overlap
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    reduced,
+)
 from jitops._core.calls.transfer import after_reading, to_host
 from jitops._core.checks import as_axes, as_axis, as_bool
 from jitops.regions.bits.source import as_background, runs_backwards, source_of
@@ -97,7 +101,12 @@ def _with_count(labels: Array, counts: Sequence[int]) -> tuple[Array, int]:
     return labels, counts[0]
 
 
-@op(image=Role.CONSTANT | Role.KEEP_HALF, out=Role.OUT, narrow=None)
+def _label_results(image: Spec, axes: Any, dtype: Any, out: Spec | None) -> tuple[Spec, Spec]:
+    labels = out or Spec(image.shape, np.int32 if dtype is None else dtype)
+    return labels, Spec(reduced(image.shape, axes), np.int64)
+
+
+@op(image=Role.CONSTANT | Role.KEEP_HALF, out=Role.OUT, narrow=None, results=_label_results)
 def label(
     image: Array,
     structure: Array = None,

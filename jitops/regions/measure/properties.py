@@ -15,6 +15,10 @@ from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+)
 from jitops._core.checks import as_positive, one_of, require_integers
 from jitops.regions.measure import geometry, intensity
 from jitops.regions.measure.median import medians
@@ -149,7 +153,26 @@ class _HalfColumns(dict[str, str]):
         return None if key.partition("-")[0] in ("sum", "var") else "image"
 
 
-@op("image", labels=Role.CONSTANT, index=Role.CONSTANT, narrow=_HalfColumns())
+def _table_results(labels: Spec, image: Any, index: Any, properties: Any, spacing: Any) -> Any:
+    """The columns are those of an image of one element."""
+    rows = [Count("give index, the labels to measure") if index is None else math.prod(index.shape)]
+    one = np.ones((1,) * labels.ndim, labels.dtype)
+    sample = image and np.ones(one.shape + tuple(map(int, image.shape[one.ndim :])), image.dtype)
+    chosen, steps = index and np.ones(1, index.dtype), None if spacing is None else 1.0
+    table = _region_stats(one, sample, chosen, properties=properties, spacing=steps)
+    return {
+        name: Spec(rows, column.dtype, constant=name.partition("-")[0] not in ("sum", "mean"))
+        for name, column in table.items()
+    }
+
+
+@op(
+    "image",
+    labels=Role.CONSTANT,
+    index=Role.CONSTANT,
+    narrow=_HalfColumns(),
+    results=_table_results,
+)
 def _region_stats(
     labels: Array, image: Array = None, index: Array = None, *, properties: Any, spacing: Any
 ) -> dict[str, Array]:

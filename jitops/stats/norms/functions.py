@@ -10,6 +10,10 @@ from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+    ON_CUDA,
+)
 from jitops._core.checks import as_axes, as_axis, as_finite, as_int
 from jitops._core.loops.axes import in_memory_order, reduction
 from jitops._core.loops.broadcast import Shape
@@ -108,7 +112,7 @@ def _channel_of_samples(x: Array, channel_axis: int) -> int:
     return channel
 
 
-@op("x")
+@op("x", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
 def standardize(x: Array, axis: Axes, *, eps: float = 1e-5) -> Array:
     """Return ``(x - mean) / sqrt(var + eps)``, with the moments taken over some axes.
 
@@ -131,7 +135,7 @@ def standardize(x: Array, axis: Axes, *, eps: float = 1e-5) -> Array:
     return _normalized(*_checked(x, None, None, (), as_axes(axis, x.ndim), eps))
 
 
-@op("x", "weight", "bias")
+@op("x", "weight", "bias", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
 def layer_norm(
     x: Array, weight: Array = None, bias: Array = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> Array:
@@ -158,7 +162,7 @@ def layer_norm(
     return _normalized(*_checked(x, weight, bias, axes, axes, eps))
 
 
-@op("x", "weight")
+@op("x", "weight", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
 def rms_norm(x: Array, weight: Array = None, *, axis: Axes = -1, eps: float = 1e-5) -> Array:
     """Return ``x / sqrt(mean(x**2) + eps) * weight``, with the mean taken over some axes.
 
@@ -185,7 +189,7 @@ def _apply_statistics(x: Array, mean: Array, scale: Array, bias: Array, *, axes:
     return rescale(x, mean, scale, bias)
 
 
-@op("x", "weight", "bias", "mean", "var")
+@op("x", "weight", "bias", "mean", "var", results=FLOATS)
 def batch_norm(
     x: Array,
     weight: Array = None,
@@ -240,7 +244,7 @@ def batch_norm(
     return in_memory_order(_apply_statistics, x, centre, scale, bias, axes=norm.axes)
 
 
-@op("x", "weight", "bias")
+@op("x", "weight", "bias", results=FLOATS, autocast=ON_CUDA)
 def group_norm(
     x: Array,
     groups: int,
@@ -280,7 +284,7 @@ def group_norm(
     return _normalized(x.reshape(grouped), weight, bias, norm).reshape(shape)
 
 
-@op("x", "weight", "bias")
+@op("x", "weight", "bias", results=FLOATS)
 def instance_norm(
     x: Array, weight: Array = None, bias: Array = None, *, channel_axis: int = 1, eps: float = 1e-5
 ) -> Array:
@@ -318,7 +322,7 @@ def _unit_length(v: Shape, g: Shape, kept: Shape) -> Norm:
     return Norm(_other_axes(len(v), kept), style, _aligned(v, kept, g=g))
 
 
-@op("v", "g")
+@op("v", "g", results=FLOATS)
 def weight_norm(v: Array, g: Array, *, axis: int | None = 0) -> Array:
     """Return ``g * v / norm(v)``, with the Euclidean norm taken over every axis but one.
 
