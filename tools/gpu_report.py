@@ -58,7 +58,8 @@ def steps(options, folder):
 
     workers = ["-n", cores, "--dist", "worksteal"] if has("xdist") and cores > 1 else []
     # Half precision runs float32's kernels, and the bent arguments would take minutes to compile.
-    left_out = "--ignore=tests/dask", "--ignore=tests/test_hardening.py"
+    # The docstrings' examples import Dask.
+    left_out = [f"--ignore=tests/{x}" for x in ("dask", "test_docstrings.py", "test_hardening.py")]
     tests = pytest(*workers, *left_out, matching=[pattern, "not float16"])
     yield "tests", lacks_tools, tests, {"OMP_NUM_THREADS": "2"}
 
