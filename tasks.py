@@ -33,9 +33,17 @@ ROOT = Path(__file__).resolve().parent
 PROJECT = (ROOT / "pyproject.toml").read_text()
 GROUPS = tomllib.loads(PROJECT)["dependency-groups"]
 # Too slow for the manual to run as it builds, or they start processes.
-UNPLOTTED_EXAMPLES = ("main_job", "train_digits", "train_words", "zarr_volume")
+UNPLOTTED_EXAMPLES = (
+    "export_detector",
+    "graph_network_in_jax",
+    "main_job",
+    "train_digits",
+    "train_words",
+    "zarr_volume",
+)
 TEST_TORCH = "torch==2.13.0"
-LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name not in ("astropy", "jax", "netCDF4")]
+HEAVY_TEST_TOOLS = ("astropy", "jax", "netCDF4", "onnxruntime", "onnxscript")
+LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name not in HEAVY_TEST_TOOLS]
 WORKERS = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
 EVERY_OP = ["tests/test_cases.py", "tests/core/loops"]
 NOBODY = 65534

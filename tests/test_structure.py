@@ -15,10 +15,14 @@ from tests.support import ROOT, run_python
 LAYERS = [
     {"_core", "_pickling"},
     {"autodiff"},
+    {"torch", "jax"},
     {"boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random"},
     {"compat", "dask", "nn", "optim", "state", "checkpoint", "rules", "_precompile"},
     {"__init__", "__main__"},
 ]
+FAMILIES = LAYERS[3]
+# torch.compile runs an import statement, and no other way of loading a module.
+UPWARDS = {"jitops.torch.dynamo.compiled"}
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = {
     path.relative_to(ROOT): ast.parse(path.read_text()) for path in ROOT.glob("jitops/**/*.py")
@@ -38,7 +42,7 @@ def test_imports_point_down_or_sideways_with_no_cycle():
     graph = {name: set() for name in LEVEL}
     for path in SOURCES:
         part = path.parts[1].removesuffix(".py")
-        for package, *rest in (name.split(".") for name in imports(path)):
+        for package, *rest in (name.split(".") for name in set(imports(path)) - UPWARDS):
             if package == "jitops":
                 used = rest[0] if rest and rest[0] in LEVEL else "__init__"
                 assert LEVEL[used] <= LEVEL[part], f"{path} imports {used}"
@@ -58,17 +62,20 @@ def test_the_folders_of_the_core_import_downwards():
 
 def test_a_family_imports_only_the_public_names_of_another():
     for path in SOURCES:
-        others = LAYERS[2] - {path.parts[1]} if path.parts[1] in LAYERS[2] else ()
+        others = FAMILIES - {path.parts[1]} if path.parts[1] in FAMILIES else ()
         for package, *rest in (name.split(".") for name in imports(path)):
             if package == "jitops" and rest and rest[0] in others:
                 assert rest[1] in getattr(jo, rest[0]).__all__, f"{path} imports {rest}"
 
 
-def test_the_tape_names_no_op():
+def test_the_tape_and_the_bridges_name_no_op():
     named = {name for name in jo.__all__ + jo.state.__all__ if "_" in name}
     ops = {name for name in named if name not in jo.autodiff.__all__}
-    for file in ("tape", "primitive", "torch_bridge", "plans"):
-        text = (ROOT / "jitops" / "autodiff" / f"{file}.py").read_text()
+    files = [
+        f"autodiff/{name}.py" for name in ("tape", "primitive", "torch_bridge", "plans", "staged")
+    ]
+    for path in [*map(ROOT.joinpath("jitops").joinpath, files), *ROOT.glob("jitops/[tj]*/*.py")]:
+        text = path.read_text()
         assert {name for name in ops - {"to_device"} if name in text} == set()
 
 
@@ -79,8 +86,8 @@ def test_the_tape_names_no_op():
         ("numba.core", []),  # `numba_internals` looks up its names, and copes if one is gone
         ("dask._task_spec", []),
         ("cupy", ["jitops/_core/devices.py"]),
-        ("torch", []),
-        ("jax", []),
+        ("torch", [path.as_posix() for path in SOURCES if path.match("torch/[a-z]*.py")]),
+        ("jax", ["jitops/jax/__init__.py"]),
         ("scipy", []),
     ],
 )

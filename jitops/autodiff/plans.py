@@ -21,6 +21,7 @@ from jitops._core.arrays.kinds import (
     in_dual_level,
     is_recorded,
 )
+from jitops._core.arrays.tracers import torch_transform
 from jitops._core.calls.replay import (
     Body,
     Call,
@@ -170,7 +171,9 @@ def _function() -> Any:
             saved, found = ctx.saved_tensors, None  # raises if one has changed or has been freed
             passes, read = ctx.how
             inputs = saved[: len(passes.has_gradient)]
-            if not (torch.is_grad_enabled() or in_dual_level() or read.changed()):
+            if not (
+                torch.is_grad_enabled() or in_dual_level() or read.changed() or torch_transform()
+            ):
                 if ctx.strides == [x.stride() for x in saved]:  # one's `data` may be another
                     found = passes.backward(saved, seeds)
             return None, *(found or _recomputed(passes, inputs, seeds))

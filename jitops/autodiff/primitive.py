@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,9 +21,11 @@ from jitops._core.arrays.kinds import (
     is_ready,
     ready_on_gpu,
 )
+from jitops._core.arrays.tracers import is_compiling
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Boundary, Role
-from jitops._core.calls.op import eagerly
+from jitops._core.calls.declarations import Declaration
+from jitops._core.calls.results import Spec
 from jitops._core.jit.compile import built_once
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced
@@ -35,6 +38,23 @@ def _user_site() -> tuple[CodeType, int] | None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return None if frame is None else (frame.f_code, frame.f_lineno)
+
+
+def _like_first(*args: Any, **options: Any) -> tuple[Any, Any]:
+    return next((x.shape, x.dtype) for x in args if isinstance(x, Spec))
+
+
+def declare_positional(
+    function: Any, eager: Callable[..., Any], results: Any, role: int = 0, **more: Any
+) -> Declaration:
+    """For a user's op, ``eager(args, **options)``. A traced call names the first ``_args``."""
+    own = (getattr(function, "__module__", None) or "").startswith("jitops.")
+    roles = {"_args": int(role | Role.TUPLE | Role.NUMBER)}
+
+    def run(values: dict[str, Any]) -> Any:
+        return eager(values.pop("_args"), **values)
+
+    return Declaration(function, run, roles, results=None if own else results, **more)
 
 
 class Primitive(Variants):
@@ -50,6 +70,24 @@ class Primitive(Variants):
         self._joint_rule: Callable[..., Any] | None = None
         # Which of a call's arguments and results the rules may read the values of.
         self._reads: Callable[[Any, Any], Any] = lambda args, out: (args, out)
+        self._shapes: Callable[..., Any] = _like_first
+        self._declaration = declare_positional(
+            self, self._cross, self._results, Role.KEEP_HALF, narrow="_args", is_guess=True
+        )
+
+    def defshape(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Give the shapes and dtypes of the results, which torch's and JAX's transforms need.
+
+        ``rule(*args, **options)`` returns ``(shape, dtype)``, or a list of them for a tuple of
+        results. In place of each array it gets an object with ``shape``, ``ndim`` and ``dtype``.
+        Without a rule, the result must be like the first array.
+        """
+        self._shapes, self._declaration.is_guess = rule, False
+        return rule
+
+    def _results(self, _args: tuple[Any, ...], **options: Any) -> Any:
+        shapes = self._shapes(*_args, **options)
+        return tuple(starmap(Spec, shapes)) if isinstance(shapes, list) else Spec(*shapes)
 
     def defvjp(self, *rules: Callable[..., Any] | None) -> None:
         """Give one gradient rule for each positional argument, or None for one that gets none.
@@ -83,6 +121,8 @@ class Primitive(Variants):
         return self.__qualname__  # type: ignore[attr-defined]
 
     def _record(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if is_compiling():
+            return self._declaration.enter({"_args": args, **options})
         arrays: list[Any] = []
         parents: list[Any] = []
         on_host, wanted = True, False
@@ -96,7 +136,7 @@ class Primitive(Variants):
             arrays.append(array)
             parents.append(parent)
         if not (on_host or ready_on_gpu(arrays)):
-            return eagerly(self._cross, args, options)
+            return self._declaration.enter({"_args": args, **options})
         for name, value in options.items():
             if isinstance(value, Traced):
                 raise TypeError(f"{self.__name__} must get a Variable by position, got {name}=")
@@ -128,7 +168,7 @@ class Primitive(Variants):
             f"got {type(x).__name__}"
         )
 
-    def _cross(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _cross(self, args: Sequence[Any], /, **options: Any) -> Any:
         """Convert lists and other libraries' arrays, call, and convert back."""
         named = [(self.argument(position), arg) for position, arg in enumerate(args)]
         with Boundary(named) as boundary:
@@ -191,7 +231,8 @@ def primitive(function: Callable[..., Any]) -> Primitive:
     Returns
     -------
     Primitive
-        Callable like `function`, with the methods ``defvjp``, ``defvjp_joint`` and ``defcuda``.
+        Callable like `function`, with the methods ``defvjp``, ``defvjp_joint``, ``defcuda`` and
+        ``defshape``.
 
     Examples
     --------

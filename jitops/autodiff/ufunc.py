@@ -15,20 +15,21 @@ import numpy as np
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, kind_of
 from jitops._core.calls.boundary import Boundary, Role, is_plain
-from jitops._core.calls.op import eagerly
+from jitops._core.calls.results import Spec, broadcast
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import common_shape
 from jitops._core.jit.compile import built_once, kernel, rule
 from jitops._core.jit.fingerprint import attributes_read, globals_read, is_versioned
 from jitops._core.jit.numba_internals import can_type
 from jitops._core.loops.elementwise import map_rule
-from jitops.autodiff.primitive import primitive
+from jitops.autodiff.primitive import declare_positional, primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.autodiff.transforms import vjp
 from jitops.autodiff.variable import plain
 
 _COST = 8  # a guess at a user's function, in simple operations; it only decides about threads
 _Plan = tuple[np.dtype[Any], list[tuple[int, np.dtype[Any]]]]
+_NUMBERS = {bool: "bool", float: "float"}  # any other is an int, or a symbol for one
 _COMPILE_ERRORS = (numba.NumbaError, numba.UnsupportedBytecodeError)
 
 
@@ -115,7 +116,12 @@ class Elementwise:
                 f"got {function.__name__}{self._signature}"
             )
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._primitive = primitive(functools.wraps(function)(lambda *args: self._compute(*args)))
+        self._declaration = declare_positional(
+            self, self._cross, self._results, narrow=None, stacks=("_args",)
+        )
+        self._primitive = primitive(
+            functools.wraps(function, ("__name__",))(lambda *args: self._compute(*args))
+        )
         if derivative is not None:
             self._primitive.defvjp(
                 *map(self._chain_rule, range(len(self._names)), self._partials(derivative))
@@ -197,6 +203,14 @@ class Elementwise:
         self._plans[kinds] = dtype, [(i, real) for i, needed in enumerate(convert) if needed]
         return self._plans[kinds]
 
+    def _results(self, _args: tuple[Any, ...]) -> Spec:
+        kinds = [x.dtype if isinstance(x, Spec) else _NUMBERS.get(type(x), "int") for x in _args]
+        dtype = (self._plans.get(tuple(kinds)) or self._plan(tuple(kinds)))[0]
+        halves = [x.half for x in _args if isinstance(x, Spec) and x.holds_floats]
+        if dtype == np.float32 and halves and all(half is not None for half in halves):
+            dtype = halves[0]
+        return Spec(broadcast(*[x.shape for x in _args if isinstance(x, Spec)]), dtype)
+
     def _cross(self, args: tuple[Any, ...]) -> Array:
         named = list(zip(self._names, args, strict=True))
         with Boundary(named) as boundary:
@@ -219,7 +233,7 @@ class Elementwise:
             args = bound.args
         for x in args:
             if not (is_plain(x) or type(x) in (int, float)):
-                return eagerly(self._cross, args)
+                return self._declaration.enter({"_args": args})
         return self._compute(*args)
 
 

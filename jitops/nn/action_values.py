@@ -6,22 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float, cast
+from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.tracers import is_compiling
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+    Spec,
+    floats,
+)
 from jitops._core.calls.transfer import as_follower
 from jitops._core.checks import require_broadcast, require_integers
 from jitops.nn.layers import promoted, shape_of
 from jitops.scatter import gather
 
 
-@op(q_values=Role.CONSTANT)
+@op(q_values=Role.CONSTANT, results=lambda q_values: Spec(q_values.shape[:1], np.int64))
 def _best(q_values: Array) -> Array:
     return q_values.argmax(1).astype(np.int64, copy=False)
 
 
-@op("q_values", actions=Role.CONSTANT)
+@op(
+    "q_values",
+    actions=Role.CONSTANT,
+    results=lambda q_values: Spec(q_values.shape[:1], q_values.dtype),
+)
 def _chosen(q_values: Array, actions: Array, mode: str) -> Array:
     require_integers("actions", actions)
     if actions.shape != (len(q_values),):
@@ -32,7 +42,13 @@ def _chosen(q_values: Array, actions: Array, mode: str) -> Array:
         raise IndexError(f"actions must be in [0, {q_values.shape[1]}): {error}") from None
 
 
-@op("value", "best")
+@op(
+    "value",
+    "best",
+    results=lambda value, best: Spec(
+        value.shape, np.promote_types(floats(value).dtype, floats(best).dtype)
+    ),
+)
 def _difference(value: Array, best: Array) -> Array:
     """As an op, so that it runs on the arrays' device and not on the current one."""
     return as_float(value) - as_float(best)
@@ -79,7 +95,7 @@ class DiscreteActionValue:
         return _difference(self.evaluate_actions(actions), self.max)
 
 
-@op("mu", low=Role.CONSTANT, high=Role.CONSTANT, nullable=("low", "high"))
+@op("mu", low=Role.CONSTANT, high=Role.CONSTANT, nullable=("low", "high"), results=FLOATS)
 def _clipped(mu: Array, low: Array, high: Array) -> Array:
     best = as_float(mu).copy()
     for bound, beyond in ((low, np.less), (high, np.greater)):
@@ -89,7 +105,13 @@ def _clipped(mu: Array, low: Array, high: Array) -> Array:
     return best
 
 
-@op("mu", "mat", "v", "actions")
+@op(
+    "mu",
+    "mat",
+    "v",
+    "actions",
+    results=lambda mu, mat, v: Spec(mu.shape[:1], float_dtype(mu.dtype, mat.dtype, v.dtype)),
+)
 def _quadratic(mu: Array, mat: Array, v: Array, actions: Array) -> Array:
     if actions.shape != mu.shape:
         raise ValueError(f"actions must have shape {mu.shape}, got shape {actions.shape}")
@@ -109,6 +131,13 @@ def _as_bound(name: str, bound: Any, shape: tuple[int, ...]) -> Any:
 def _require_ordered(low: Array, high: Array) -> None:
     if not (low <= high).all():
         raise ValueError(f"min_action must be at most max_action, got {low} and {high}")
+
+
+@op("mu", low=Role.CONSTANT, high=Role.CONSTANT, results=lambda mu: mu)
+def _once_ordered(mu: Array, low: Array, high: Array) -> Array:
+    """The check as a step of a graph, which keeps only what a result depends on."""
+    _require_ordered(low, high)
+    return mu.copy()
 
 
 class QuadraticActionValue:
@@ -148,7 +177,10 @@ class QuadraticActionValue:
         self._low = _as_bound("min_action", min_action, shape)
         self._high = _as_bound("max_action", max_action, shape)
         if min_action is not None and max_action is not None:
-            _require_ordered(self._low, self._high)
+            if is_compiling():
+                mu = _once_ordered(mu, self._low, self._high)
+            else:
+                _require_ordered(self._low, self._high)
         self.mu, self.mat, self.v = mu, mat, v
 
     @property

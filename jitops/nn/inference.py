@@ -11,6 +11,10 @@ from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Count,
+    Spec,
+)
 from jitops._core.checks import as_int, as_real, require_integers
 from jitops.autodiff import no_grad
 from jitops.metrics import entropy
@@ -109,7 +113,12 @@ def greedy_decode(
     return _assemble(tokens, columns, end, pad, max_length)
 
 
-@op("logits", "inputs", narrow=("logits", "inputs", None))
+def _exit_results(logits: Spec, inputs: Spec) -> tuple[Spec, ...]:
+    parts = [Spec((Count(), *x.shape[1:]), x.dtype) for x in (logits, inputs)]
+    return *parts, Spec(logits.shape[:1], np.bool_)
+
+
+@op("logits", "inputs", narrow=("logits", "inputs", None), results=_exit_results)
 def early_exit(logits: Array, inputs: Array, threshold: float) -> tuple[Array, Array, Array]:
     """Split a batch into the rows that a side classifier is sure of and those that must go on.
 

@@ -18,6 +18,9 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import new_key
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+)
 from jitops._core.checks import as_bool, as_int, as_real, require_integers
 from jitops._core.devices import CPU
 from jitops._core.loops.index import Each
@@ -235,7 +238,7 @@ def _dropped(x: Array, *, key: Any, p: float) -> Array:
 _dropped.defvjp(lambda g, out, x, key, p: _dropped(g, key=key, p=p))
 
 
-@op("x")
+@op("x", results=FLOATS)
 def dropout(x: Array, p: float = 0.5, *, training: bool = True, rng: Any = None) -> Array:
     """Zero each element with probability `p`, and divide the others by ``1 - p``.
 

@@ -13,7 +13,11 @@ from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, as_array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    FLOATS,
+)
 from jitops._core.loops.elementwise import map_rule
+from jitops.schedules import rules
 
 _COST = 20  # a power or a cosine, in simple operations
 
@@ -30,24 +34,34 @@ class Schedule(abc.ABC):
             return self._at(step)
         if isinstance(step, float | np.floating | np.integer):
             return self._at(int(step) if isinstance(step, np.integer) else float(step))
-        return _evaluate(step, self)
+        return _evaluate(step, self._recipe())
 
     @abc.abstractmethod
     def _at(self, step: float) -> float: ...
+
+    @abc.abstractmethod
+    def _recipe(self) -> tuple[Any, ...]:
+        """The schedule as names and numbers, which a traced graph can hold."""
 
     @abc.abstractmethod
     def _over(self, steps: Array) -> Array:
         """float64 values for int64 or float64 `steps`."""
 
 
-@op(step=Role.CONSTANT)
-def _evaluate(step: Array, schedule: Schedule) -> Array:
+def from_recipe(name: str, *parts: Any) -> Schedule:
+    if name == "join":
+        return Joined(from_recipe(*parts[0]), parts[1], from_recipe(*parts[2]))
+    return Formula(getattr(rules, name), parts)
+
+
+@op(step=Role.CONSTANT, results=FLOATS, stacks=("step",))
+def _evaluate(step: Array, recipe: tuple[Any, ...]) -> Array:
     if step.dtype.kind == "b":
         raise TypeError("step must hold integers or floats, got dtype bool")
     if step.dtype == np.uint64:
         step = as_array(np.minimum(step, 2**63 - 1))
     wide = cast(step, np.float64 if step.dtype.kind == "f" else np.int64)
-    return cast(schedule._over(wide), float_dtype(step.dtype))
+    return cast(from_recipe(*recipe)._over(wide), float_dtype(step.dtype))
 
 
 class _Frozen(Schedule):
@@ -92,6 +106,9 @@ class Formula(_Frozen):
         except OverflowError:  # Python raises where a kernel gives infinity
             return float(self._over(np.array(float(step))))
 
+    def _recipe(self) -> tuple[Any, ...]:
+        return self.rule.__name__, *self.arguments
+
     def _over(self, steps: Array) -> Array:
         return map_rule(self.rule, steps.shape, np.float64, steps, *self.arguments, cost=_COST)
 
@@ -111,6 +128,9 @@ class Joined(_Frozen):
 
     def _at(self, step: float) -> float:
         return self.first._at(step) if step < self.boundary else self.rest._at(step - self.boundary)
+
+    def _recipe(self) -> tuple[Any, ...]:
+        return "join", self.first._recipe(), self.boundary, self.rest._recipe()
 
     def _over(self, steps: Array) -> Array:
         later = self.rest._over(as_array(np.maximum(steps, self.boundary) - self.boundary))

@@ -32,7 +32,7 @@ class _StreamHandle:
 
 
 @functools.lru_cache(maxsize=256)
-def _as_cupy_stream(pointer: int, device: int) -> Any:
+def as_cupy_stream(pointer: int, device: int) -> Any:
     return devices.cupy().cuda.Stream.from_external(_StreamHandle(pointer))
 
 
@@ -59,7 +59,7 @@ def as_torch(device: int, joined: bool) -> Iterator[None]:
     If `joined`, the work also takes its turn on CuPy's own stream, for the sake of CuPy's arrays.
     """
     cuda, pointer = devices.cupy().cuda, torch_stream(device)
-    theirs = _as_cupy_stream(pointer, device)
+    theirs = as_cupy_stream(pointer, device)
     ours = cuda.get_current_stream() if joined and current_stream() != pointer else None
     if ours:
         theirs.wait_event(ours.record())

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray  # a global is found in half the time of NumPy's attribute
 
 from jitops._core import devices
-from jitops._core.arrays import gpu_interop
+from jitops._core.arrays import gpu_interop, tracers
 from jitops._core.devices import CPU
 from jitops._core.jit import driver
 
@@ -239,14 +239,18 @@ class _Torch(Replayed):
         return x.to(getattr(sys.modules["torch"], name))
 
     def unwrap(self, x: Array) -> Array:
+        if transform := tracers.torch_transform():
+            raise TypeError(
+                f"must be a concrete tensor here, got one under {transform}: only ops run there"
+            )
         try:
             if (device := self.device(x)) == CPU:
                 return x.numpy(force=True) if x.requires_grad or x.is_neg() else x.numpy()
             view = gpu_interop.view_of_tensor(x.resolve_neg(), _numpy_dtype(x.dtype), device)
         except (TypeError, RuntimeError, BufferError) as error:
             raise TypeError(
-                "must be a dense tensor with memory of its own (not sparse, quantized or inside "
-                f"torch.func), got one for which torch says: {error}"
+                "must be a dense tensor with memory of its own (not sparse or quantized), "
+                f"got one for which torch says: {error}"
             ) from None
         return _require_aligned(view)
 
@@ -324,15 +328,27 @@ class _HostTorch(_Torch):
         return x.resolve_neg().contiguous()
 
 
+def in_jax_dtype(wide: Array, name: str) -> Array:
+    """A NumPy or CuPy array, dense and in the dtype that JAX would give it. No integer wraps."""
+    dtype = sys.modules["jax"].dtypes.canonicalize_dtype(wide.dtype.newbyteorder("="))
+    raw = wide.astype(dtype, order="C", copy=False)
+    if raw.itemsize < wide.itemsize and raw.dtype.kind in "iu" and (lost := raw != wide).any():
+        raise ValueError(
+            f"{name} must fit JAX's {raw.dtype}, got {int(wide[lost][0])}: set "
+            "jax_enable_x64, or pass NumPy or CuPy arrays"
+        )
+    return raw
+
+
 class _Jax(Kind):
     foreign = True
     mutable = False
 
     def device(self, x: Array) -> int:
-        if isinstance(x, sys.modules["jax"].core.Tracer):
+        if tracers.is_jax_tracer(x):
             raise TypeError(
-                "must be a concrete array, got a JAX tracer: call jitops outside jax.jit, "
-                "jax.grad and jax.vmap, or through jax.pure_callback"
+                "must be a concrete array here, got a JAX tracer: only ops run under JAX's "
+                "transforms"
             )
         place, *others = x.devices()
         if others or place.platform not in ("cpu", "gpu"):
@@ -344,12 +360,7 @@ class _Jax(Kind):
 
     def wrap(self, raw: Array, like: Array) -> Array:
         jax = sys.modules["jax"]
-        wide, raw = raw, raw.astype(jax.dtypes.canonicalize_dtype(raw.dtype), order="C", copy=False)
-        if raw.dtype != wide.dtype and raw.dtype.kind in "iu" and (lost := raw != wide).any():
-            raise ValueError(
-                f"the result must fit JAX's {raw.dtype}, got {int(wide[lost][0])}: set "
-                "jax_enable_x64, or pass NumPy or CuPy arrays"
-            )
+        raw = in_jax_dtype(raw, "the result")
         if isinstance(raw, np.ndarray):
             return jax.device_put(raw, like.device)
         return jax.numpy.from_dlpack(raw.copy() if raw.data.ptr % _JAX_ALIGNMENT else raw)

@@ -241,7 +241,7 @@ class Boundary:
             result = self._bridge.attach(result, self._tensors)
         if self._written or (self.kind.foreign and not self._traced):
             result = tree.map_leaves(self._export, result)
-        return self._narrow(result, narrow) if self.halves else result
+        return narrowed(result, narrow, self.halves, self._narrow) if self.halves else result
 
     def _export(self, leaf: Any) -> Any:
         for raw, value, _ in self._written:
@@ -253,28 +253,28 @@ class Boundary:
             return leaf
         return self.kind.wrap(leaf, self.like)
 
-    def _narrow(self, result: Any, narrow: Any) -> Any:
-        if isinstance(narrow, dict):
-            return {key: self._narrow(item, narrow.get(key)) for key, item in result.items()}
-        if isinstance(narrow, tuple):
-            names = iter(narrow)
-            return tree.map_leaves(lambda leaf: self._narrow(leaf, next(names, None)), result)
-        if narrow not in self.halves:
-            return result
-        dtype, source = self.halves[narrow]
+    def _narrow(self, leaf: Any, half: tuple[str, Array]) -> Any:
+        (dtype, source), kind = half, NUMPY if isinstance(leaf, np.generic) else kind_of(leaf)
+        if kind is None or kind.dtype_name(leaf) != "float32":
+            return leaf
+        if any(leaf is value for _, value, _ in self._written):
+            return leaf
+        if isinstance(source.dtype, np.dtype) or kind.foreign:
+            with np.errstate(over="ignore"):
+                return kind.astype(leaf, dtype, source)
+        return leaf.astype(dtype) if dtype == "float16" else leaf
 
-        def convert(leaf: Any) -> Any:
-            kind = NUMPY if isinstance(leaf, np.generic) else kind_of(leaf)
-            if kind is None or kind.dtype_name(leaf) != "float32":
-                return leaf
-            if any(leaf is value for _, value, _ in self._written):
-                return leaf
-            if isinstance(source.dtype, np.dtype) or kind.foreign:
-                with np.errstate(over="ignore"):
-                    return kind.astype(leaf, dtype, source)
-            return leaf.astype(dtype) if dtype == "float16" else leaf
 
-        return tree.map_leaves(convert, result)
+def narrowed(result: Any, narrow: Any, halves: dict[str, Any], convert: Callable[..., Any]) -> Any:
+    """`result`, with ``convert(leaf, halves[name])`` for each leaf that `narrow` gives a name."""
+    if isinstance(narrow, dict):
+        return {key: narrowed(x, narrow.get(key), halves, convert) for key, x in result.items()}
+    if isinstance(narrow, tuple):
+        names = iter(narrow)
+        return tree.map_leaves(lambda x: narrowed(x, next(names, None), halves, convert), result)
+    if narrow not in halves:
+        return result
+    return tree.map_leaves(lambda leaf: convert(leaf, halves[narrow]), result)
 
 
 def _snapshot(x: Array) -> Array:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
@@ -26,6 +25,7 @@ from jitops._core.arrays.kinds import (
 )
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
+from jitops._core.calls.declarations import Declaration
 from jitops._core.calls.host_plans import NumPyPlans
 from jitops._core.calls.replay import Plans
 from jitops._core.jit.threads import get_num_threads
@@ -36,18 +36,6 @@ _FIRST: Any = object()
 _CONSTANT, _NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
     int, (Role.CONSTANT, Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
 )
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Any:
-    return sys.modules["torch"].compiler.disable(lambda function, *args: function(*args))
-
-
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` so that ``torch.compile`` breaks its graph instead of tracing into Numba."""
-    if "torch._dynamo" in sys.modules:
-        return _hidden_from_dynamo()(function, *args)
-    return function(*args)
 
 
 def _is_several(value: Any, role: int) -> bool:
@@ -90,8 +78,6 @@ def _as_tensor(x: Any) -> Any:
 
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
-
-    declared: Any
 
     def __init__(
         self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
@@ -194,7 +180,7 @@ def public({parameters}):{planned}
     if {all_plain}:
         _result = _function({passed})
 {noted}        return _result
-    return _eagerly(_cross, {{{named}}})
+    return _enter({{{named}}})
 """
 _PLANNED = """
     if _type({first}) is _ndarray:
@@ -242,7 +228,7 @@ def _compiled(source: str) -> CodeType:
     return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
 
 
-def _wrapper(crossing: _Crossing) -> Any:
+def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
     function, parameters = crossing.function, crossing.parameters.values()
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -262,8 +248,7 @@ def _wrapper(crossing: _Crossing) -> Any:
     namespace = {
         "__builtins__": builtins,  # torch.compile expects every function's globals to have it
         "_function": function,
-        "_cross": crossing.route,
-        "_eagerly": eagerly,
+        "_enter": declaration.enter,
         "_find": crossing.numpy_plans.get,
         "_missing": crossing.numpy_plans.missing,
         "_threads": get_num_threads,
@@ -304,7 +289,12 @@ def op(
 
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
-        crossing.declared = results, stacks, autocast, onnx
-        return cast(F, _wrapper(crossing))
+        defaults = {
+            name: p.default
+            for name, p in crossing.parameters.items()
+            if p.kind is not p.VAR_KEYWORD
+        }
+        known = function, crossing.route, crossing.roles, crossing.narrow, defaults
+        return cast(F, _wrapper(crossing, Declaration(*known, results, stacks, autocast, onnx)))
 
     return decorate

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import BFLOAT16 as BFLOAT16
 from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.checks import as_axes
 
@@ -23,6 +24,16 @@ class Spec:
     def __init__(self, shape: Sequence[Any], dtype: Any, constant: bool = False) -> None:
         self.shape, self.ndim = tuple(shape), len(shape)
         self.dtype, self.constant = np.dtype(dtype), constant
+        self.holds_floats = self.dtype.kind == "f" or self.dtype == BFLOAT16
+        self.half: Any = None  # an argument's own dtype, if the op sees it widened
+
+    def in_dtype(self, dtype: Any, half: Any = None) -> Spec:
+        other = Spec(self.shape, dtype, self.constant)
+        other.half = half
+        return other
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype})"
 
 
 class Count:

@@ -12,6 +12,10 @@ from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    length,
+)
 from jitops._core.checks import as_int, require_integers, require_last_axis, require_shape
 
 
@@ -33,7 +37,12 @@ def _coordinates(indices: Array, x: Array, batch_dims: int = 0) -> tuple[Array, 
     return x[None], (xp.zeros(indices.shape[:-1], np.int64), *batch)
 
 
-@op(params=Role.KEEP_HALF, indices=Role.CONSTANT)
+def _gathered(params: Spec, indices: Spec, batch_dims: int) -> Spec:
+    rest = params.shape[batch_dims + int(indices.shape[-1]) :]
+    return Spec(indices.shape[:-1] + rest, params.dtype)
+
+
+@op(params=Role.KEEP_HALF, indices=Role.CONSTANT, results=_gathered)
 def gather_nd(params: Array, indices: Array, batch_dims: int = 0, name: Any = None) -> Array:
     """``params[tuple(index)]`` for each index on the last axis of `indices`."""
     batch_dims = as_int("batch_dims", batch_dims, minimum=0, maximum=max(indices.ndim - 1, 0))
@@ -59,7 +68,7 @@ def _tensor_scatter(rule: str) -> Callable[..., Array]:
 
     function.__name__ = function.__qualname__ = f"tensor_scatter_nd_{rule}"
     function.__doc__ = f"`jitops.scatter_{rule}` at the indices on the last axis of `indices`."
-    return op("tensor", "updates", indices=Role.CONSTANT)(function)
+    return op("tensor", "updates", indices=Role.CONSTANT, results=lambda tensor: tensor)(function)
 
 
 tensor_scatter_nd_update = _tensor_scatter("update")
@@ -69,7 +78,12 @@ tensor_scatter_nd_min = _tensor_scatter("min")
 tensor_scatter_nd_max = _tensor_scatter("max")
 
 
-@op("updates", indices=Role.CONSTANT, narrow="updates")
+def _new_table(updates: Spec, shape: Any) -> Spec:
+    sizes = [shape] * int(shape.shape[0]) if isinstance(shape, Spec) else shape
+    return Spec([length("each size", n) for n in sizes], updates.dtype)
+
+
+@op("updates", indices=Role.CONSTANT, narrow="updates", results=_new_table)
 def scatter_nd(indices: Array, updates: Array, shape: Any, name: Any = None) -> Array:
     """Zeros of `shape`, with `updates` added at `indices`."""
     lengths = shape.tolist() if hasattr(shape, "tolist") else shape

@@ -9,13 +9,17 @@ import numpy as np
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+)
 from jitops._core.checks import as_int
 from jitops.boxes import nms
+from jitops.boxes.arguments import kept_indices
 
 __all__ = ["non_max_suppression"]
 
 
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT)
+@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, results=lambda: Spec(kept_indices().shape, np.int32))
 def non_max_suppression(
     boxes: Array,
     scores: Array,

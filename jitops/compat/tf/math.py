@@ -12,6 +12,11 @@ from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+    floats,
+    length,
+)
 from jitops._core.checks import as_int, refuse_where, require_integers
 from jitops.scatter.values import rounded
 
@@ -64,9 +69,14 @@ def _reduce(rule: str, data: Array, ids: Array, n: int, *, is_sorted: bool) -> A
 
 
 def _public(function: Callable[..., Array], name: str, doc: str) -> Callable[..., Array]:
+    def results(data: Spec, segment_ids: Spec, num_segments: Any = None) -> Spec:
+        shape = (length("num_segments", num_segments), *data.shape[segment_ids.ndim :])
+        divides = name in ("unsorted_segment_mean", "unsorted_segment_sqrt_n")
+        return floats(data, shape) if divides else Spec(shape, data.dtype)
+
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    return op(data=Role.KEEP_HALF, segment_ids=Role.CONSTANT)(function)
+    return op(data=Role.KEEP_HALF, segment_ids=Role.CONSTANT, results=results)(function)
 
 
 def _unsorted(rule: str) -> Callable[..., Array]:

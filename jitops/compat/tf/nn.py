@@ -11,9 +11,18 @@ from jitops import losses, stats
 from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    EVERYWHERE,
+    Spec,
+    broadcast,
+    floats,
+    reduced,
+)
 from jitops._core.checks import as_axes, as_finite, common_shape, require_broadcast, require_shape
 from jitops.autodiff.weighted import Loss, evaluate
 from jitops.losses import rules
+from jitops.losses.declarations import of_elements
+from jitops.stats.variance import moments_of_sums
 
 __all__ = [
     "batch_normalization",
@@ -28,7 +37,11 @@ __all__ = [
 _LOGISTIC = Loss(rules.bare_logistic, rules.bare_logistic_slopes)
 
 
-@op("x")
+def _two_reductions(x: Spec, axes: Any, keepdims: bool) -> tuple[Spec, ...]:
+    return (floats(x, reduced(x.shape, axes, keepdims)),) * 2
+
+
+@op("x", results=_two_reductions)
 def moments(
     x: Array, axes: Any, shift: Any = None, keepdims: bool = False, name: Any = None
 ) -> tuple[Array, Array]:
@@ -36,7 +49,7 @@ def moments(
     return stats.moments(x, axes, keepdims=keepdims)
 
 
-@op("x", "frequency_weights")
+@op("x", "frequency_weights", results=_two_reductions)
 def weighted_moments(
     x: Array, axes: Any, frequency_weights: Array, keepdims: bool = False, name: Any = None
 ) -> tuple[Array, Array]:
@@ -49,7 +62,15 @@ def weighted_moments(
     return np.where(total == 0, 0, mean), np.where(total == 0, 0, variance)
 
 
-@op("x", "shift")
+@op(
+    "x",
+    "shift",
+    results=lambda x, axes, shift, keepdims: (
+        floats(x, ()),
+        *_two_reductions(x, axes, keepdims),
+        shift,
+    ),
+)
 def sufficient_statistics(
     x: Array, axes: Any, shift: Array = None, keepdims: bool = False, name: Any = None
 ) -> tuple[Array, Array, Array, Array]:
@@ -59,7 +80,15 @@ def sufficient_statistics(
     return array_module(x).full((), count, total.dtype), total, squares, shift
 
 
-@op("counts", "mean_ss", "variance_ss", "shift", narrow="mean_ss", nullable=("shift",))
+@op(
+    "counts",
+    "mean_ss",
+    "variance_ss",
+    "shift",
+    narrow="mean_ss",
+    nullable=("shift",),
+    results=moments_of_sums,
+)
 def normalize_moments(
     counts: Array, mean_ss: Array, variance_ss: Array, shift: Array, name: Any = None
 ) -> tuple[Array, Array]:
@@ -67,7 +96,17 @@ def normalize_moments(
     return stats.normalize_moments(counts, mean_ss, variance_ss, shift)
 
 
-@op("x", "mean", "variance", "offset", "scale", nullable=("offset", "scale"))
+@op(
+    "x",
+    "mean",
+    "variance",
+    "offset",
+    "scale",
+    nullable=("offset", "scale"),
+    results=lambda **given: floats(
+        given["x"], broadcast(*[x.shape for x in given.values() if isinstance(x, Spec)])
+    ),
+)
 def batch_normalization(
     x: Array,
     mean: Array,
@@ -86,14 +125,26 @@ def batch_normalization(
     return as_array(cast(result if offset is None else result + offset, x.dtype))
 
 
-@op("labels", "logits", narrow="logits")
+@op(
+    "labels",
+    "logits",
+    narrow="logits",
+    results=lambda labels, logits: of_elements(logits, labels, "none"),
+    autocast=EVERYWHERE,
+)
 def sigmoid_cross_entropy_with_logits(labels: Array, logits: Array, name: Any = None) -> Array:
     """`jitops.losses.logistic` for each element, but a negative label goes into the formula."""
     require_shape("labels", labels, logits.shape, "logits")
     return evaluate(_LOGISTIC, logits, labels, None, "none")
 
 
-@op("targets", "log_input", narrow="log_input")
+@op(
+    "targets",
+    "log_input",
+    narrow="log_input",
+    results=lambda targets, log_input: of_elements(log_input, targets, "none"),
+    autocast=EVERYWHERE,
+)
 def log_poisson_loss(
     targets: Array, log_input: Array, compute_full_loss: bool = False, name: Any = None
 ) -> Array:

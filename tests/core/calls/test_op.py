@@ -77,11 +77,11 @@ def test_a_dask_array_is_told_where_to_go():
         both(pytest.importorskip("dask.array").ones(3))
 
 
-def test_jax_is_eager_only():
+def test_an_op_that_declares_no_results_is_eager_only():
     jax = pytest.importorskip("jax")
     assert isinstance(both(jax.numpy.ones(2))[0], jax.Array)
     for transform in (jax.jit, jax.grad, jax.vmap):
-        with pytest.raises(TypeError, match="a must be a concrete array, got a JAX tracer"):
+        with pytest.raises(TypeError, match="both cannot run under JAX's transforms"):
             transform(lambda x: both(x)[0].sum())(jax.numpy.ones(2))
     with pytest.raises(TypeError, match="target is written to"):
         bump(jax.numpy.ones(2), 1, inplace=True)

@@ -58,7 +58,10 @@ def _in_place(rule: str) -> Callable[..., Array]:
     function.__name__ = function.__qualname__ = f"scatter_{rule}"
     function.__doc__ = f"`jitops.scatter_{rule}` on the rows of `ref`, in place. Returns `ref`."
     return op(
-        ref=Role.OUT | Role.KEEP_HALF, indices=Role.CONSTANT, updates=Role.NUMBER | Role.STORED
+        ref=Role.OUT | Role.KEEP_HALF,
+        indices=Role.CONSTANT,
+        updates=Role.NUMBER | Role.STORED,
+        results=lambda ref: ref,
     )(function)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,9 @@ from jitops import losses
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, as_array
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+)
 from jitops._core.checks import as_finite, one_of, require_shape
 from jitops.autodiff.weighted import Loss, evaluate
 from jitops.losses import rules
@@ -39,9 +41,17 @@ _NATIVE = {
 }
 
 
-@op("labels", "predictions", "weights", narrow=None)
+@op(
+    "labels",
+    "predictions",
+    "weights",
+    narrow=None,
+    results=lambda predictions, reduction: Spec(
+        predictions.shape if reduction == Reduction.NONE else (), np.float32
+    ),
+)
 def _weighted(
-    loss: Callable[..., Array],
+    loss: str,
     labels: Array,
     predictions: Array,
     weights: Array,
@@ -54,7 +64,8 @@ def _weighted(
         raise ValueError(
             f"weights must have 0 or {labels.ndim} dimensions, got shape {weights.shape}"
         )
-    result = loss(
+    function = _log_loss if loss == "log_loss" else getattr(losses, loss)
+    result = function(
         cast(predictions, np.float32), labels, weights=weights, reduction=native, **options
     )
     size = math.prod(labels.shape)
@@ -83,7 +94,7 @@ def mean_squared_error(
     reduction: str = _DEFAULT,
 ) -> Array:
     """`jitops.losses.squared_error`, by default over the number of weights that are not 0."""
-    return _weighted(losses.squared_error, labels, predictions, weights, reduction)
+    return _weighted("squared_error", labels, predictions, weights, reduction)
 
 
 def huber_loss(
@@ -96,7 +107,7 @@ def huber_loss(
     reduction: str = _DEFAULT,
 ) -> Array:
     """`jitops.losses.huber`, reduced like `mean_squared_error`."""
-    return _weighted(losses.huber, labels, predictions, weights, reduction, delta=delta)
+    return _weighted("huber", labels, predictions, weights, reduction, delta=delta)
 
 
 def log_loss(
@@ -109,7 +120,7 @@ def log_loss(
     reduction: str = _DEFAULT,
 ) -> Array:
     """`jitops.losses.log_loss`, reduced like `mean_squared_error`."""
-    return _weighted(_log_loss, labels, predictions, weights, reduction, eps=epsilon)
+    return _weighted("log_loss", labels, predictions, weights, reduction, eps=epsilon)
 
 
 def hinge_loss(
@@ -121,4 +132,4 @@ def hinge_loss(
     reduction: str = _DEFAULT,
 ) -> Array:
     """`jitops.losses.hinge` for labels 0 and 1, reduced like `mean_squared_error`."""
-    return _weighted(losses.hinge, labels, logits, weights, reduction)
+    return _weighted("hinge", labels, logits, weights, reduction)

@@ -12,7 +12,11 @@ from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
+from jitops._core.calls.results import (
+    Spec,
+)
 from jitops._core.checks import as_finite
+from jitops.schedules.schedule import from_recipe
 
 __all__ = [
     "CosineDecay",
@@ -24,9 +28,9 @@ __all__ = [
 ]
 
 
-@op(step=Role.CONSTANT, narrow=None)
-def _rate(step: Array, schedule: schedules.Schedule) -> Array:
-    return cast(schedule(step), np.float32)
+@op(step=Role.CONSTANT, narrow=None, results=lambda step: Spec(step.shape, np.float32))
+def _rate(step: Array, recipe: tuple[Any, ...]) -> Array:
+    return cast(from_recipe(*recipe)(step), np.float32)
 
 
 class _Schedule:
@@ -43,7 +47,7 @@ class _Schedule:
     def __call__(self, step: Any) -> Array:
         if type(step) is int:
             return np.float32(self._schedule(step))
-        return _rate(step, self._schedule)
+        return _rate(step, self._schedule._recipe())
 
 
 def _fraction_of(rate: float, alpha: float) -> float:
