@@ -15,7 +15,11 @@ from jitops._core.calls.results import (
     Spec,
     broadcast,
 )
+from jitops._core.calls.transfer import is_set
 from jitops._core.checks import as_int
+from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import sum_rule
+from jitops._core.rules.scalar import like
 
 _FLOAT32, _FLOAT64, _INT64 = map(np.dtype, (np.float32, np.float64, np.int64))
 _FLOAT32_LIMIT = float(np.finfo(np.float32).max)
@@ -50,18 +54,18 @@ def as_box_list(name: str, boxes: Array, width: int = 4) -> Array:
     return dense_floats(boxes)
 
 
-def one_per_box(name: str, values: Array, boxes: Array) -> Array:
+def one_per_box(name: str, values: Array, boxes: Array, item: str = "box") -> Array:
     if values.shape != (len(boxes),):
         raise ValueError(
-            f"{name} must have one value for each box, shape ({len(boxes)},), "
+            f"{name} must have one value for each {item}, shape ({len(boxes)},), "
             f"got shape {values.shape}"
         )
     return values
 
 
-def as_groups(name: str, groups: Array, boxes: Array) -> Array:
+def as_groups(name: str, groups: Array, boxes: Array, item: str = "box") -> Array:
     """An id for each box as int64, equal exactly where `groups` is."""
-    one_per_box(name, groups, boxes)
+    one_per_box(name, groups, boxes, item)
     if groups.dtype.kind == "f":  # detectors often return classes as a column of floats
         return (dense(groups, _FLOAT64) + 0.0).view(_INT64)  # the sum makes -0.0 into 0.0
     return dense(groups, _INT64)
@@ -73,10 +77,18 @@ def as_offset(offset: Any) -> int:
     return as_int("offset", offset, minimum=0, maximum=1)
 
 
-def as_limit(max_output: Any) -> int:
+def as_ndim(ndim: Any, metric: str = "iou") -> int:
+    if type(ndim) is not int or not 1 <= ndim <= 3:
+        ndim = as_int("ndim", ndim, minimum=1, maximum=3)
+    if ndim != 2 and metric == "ciou":
+        raise ValueError(f"ndim must be 2 for the metric 'ciou', got {ndim}")
+    return ndim
+
+
+def as_limit(max_output: Any, name: str = "max_output") -> int:
     if max_output is None:
         return NO_LIMIT
-    return as_int("max_output", max_output, minimum=0)
+    return as_int(name, max_output, minimum=0)
 
 
 def rounded(number: float, dtype: np.dtype[Any]) -> Any:
@@ -90,6 +102,28 @@ def nan_error(place: str) -> ValueError:
     return ValueError(
         f"boxes and scores must not hold NaN where they take part, got one in {place}"
     )
+
+
+def refuse_rows(name: str, boxes: Array, bad: Array, expected: str) -> None:
+    """Raise for the first of `boxes` where `bad` is set. This waits for the GPU."""
+    if bad.any():
+        row = int(bad.argmax())
+        raise ValueError(f"{name} must {expected}, got {boxes[row].tolist()} in row {row}")
+
+
+@rule
+def _is_not_finite(x: Any) -> Any:
+    return like(x, not abs(x) < like(x, np.inf))
+
+
+def require_finite(**lists: Array) -> None:
+    """Refuse a NaN or an infinity in dense lists of boxes, by name. Waits for the GPU once."""
+    counts = [
+        sum_rule(_is_not_finite, x.shape, x.dtype, x, result=np.int64) for x in lists.values()
+    ]
+    if is_set(sum(counts[1:], counts[0].reshape(1))):
+        for name, boxes in lists.items():
+            refuse_rows(name, boxes, ~np.isfinite(boxes).all(1), "be finite")
 
 
 def candidates(boxes: Array, chosen: Array, place: Callable[[int], str] = "row {}".format) -> Array:

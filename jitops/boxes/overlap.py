@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from jitops._core.arrays.kinds import Array
@@ -12,11 +13,13 @@ from jitops._core.calls.results import (
 from jitops._core.checks import as_bool, one_of
 from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import like
-from jitops.boxes.arguments import as_boxes, as_offset, paired, rows_of
+from jitops.boxes.arguments import as_boxes, as_ndim, as_offset, paired, rows_of
 from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
 from jitops.boxes.formulas.rotated import rotated_iou
-from jitops.boxes.formulas.upright import METRICS, area, corners, either_way, intersection
+from jitops.boxes.formulas.solid import measures
+from jitops.boxes.formulas.upright import METRICS, area, corners, either_way, intersection, ioa
+from jitops.boxes.precision import promotes
 
 
 @rule
@@ -24,13 +27,18 @@ def _area(box: Any, _: Any, offset: Any) -> Any:
     return area(corners(box), like(box[0], offset))
 
 
-def _upright(measure: Any) -> Formula:
-    return Formula(either_way(measure), if_ordered=measure)
-
-
-_AREA, _INTERSECTION = Formula(_area), _upright(intersection)
 _ROTATED = Formula(rotated_iou, width=5, cost=16)
-_METRICS = {name: _upright(function) for name, function in METRICS.items()}
+_METRICS = {**METRICS, "ioa": ioa}
+
+
+@functools.cache
+def _formula(name: str, ndim: int) -> Formula:
+    if ndim != 2:
+        return Formula(measures(ndim)[name], width=2 * ndim)
+    if name == "area":
+        return Formula(_area)
+    measure = intersection if name == "intersection" else _METRICS[name]
+    return Formula(either_way(measure), if_ordered=measure)
 
 
 def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -> Array:
@@ -40,9 +48,16 @@ def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -
     return apply(formula, a, b, as_offset(offset), pairwise=pairwise)
 
 
+@promotes
 @op("a", "b", results=paired, stacks=("a", "b"))
 def box_iou(
-    a: Array, b: Array, *, metric: str = "iou", aligned: bool = False, offset: int = 0
+    a: Array,
+    b: Array,
+    *,
+    metric: str = "iou",
+    aligned: bool = False,
+    offset: int = 0,
+    ndim: int = 2,
 ) -> Array:
     """Measure the overlap of every box in `a` with every box in `b`.
 
@@ -52,18 +67,20 @@ def box_iou(
     ----------
     a, b : array, shapes (..., N, 4) and (..., M, 4)
         Rows ``(x1, y1, x2, y2)``, with the corners in either order. Batch axes broadcast.
-    metric : {"iou", "ios", "giou", "diou", "ciou"}
-        Intersection over union; intersection over the smaller area; or generalized, distance or
-        complete IoU. A ratio whose denominator is 0 counts as 0.
+    metric : {"iou", "ios", "ioa", "giou", "diou", "ciou"}
+        The intersection over the union, the smaller area, or the area of `a`; or generalized,
+        distance or complete IoU, the last only in 2-D. A ratio whose denominator is 0 counts as 0.
     aligned : bool
         Measure row i of `a` against row i of `b` only. The shapes (..., 4) then broadcast.
     offset : {0, 1}
         1 selects the legacy width ``x2 - x1 + 1``.
+    ndim : {1, 2, 3}
+        1 is for intervals ``(start, end)``, and 3 for rows ``(x1, y1, z1, x2, y2, z2)``.
 
     Returns
     -------
     array, shape (..., N, M), or (..., N) if `aligned`
-        NaN where a box holds NaN.
+        In the wider float dtype of the two. NaN where a box holds NaN.
 
     Examples
     --------
@@ -73,11 +90,14 @@ def box_iou(
     >>> jo.box_iou(a, b, metric="ios")
     array([[1. , 0.5]])
     """
-    return _measure(_METRICS[one_of("metric", metric, _METRICS)], a, b, aligned, offset)
+    formula = _formula(one_of("metric", metric, _METRICS), as_ndim(ndim, metric))
+    return _measure(formula, a, b, aligned, offset)
 
 
 @op("a", "b", narrow=None, results=paired, stacks=("a", "b"))
-def box_intersection(a: Array, b: Array, *, aligned: bool = False, offset: int = 0) -> Array:
+def box_intersection(
+    a: Array, b: Array, *, aligned: bool = False, offset: int = 0, ndim: int = 2
+) -> Array:
     """The area that each box in `a` shares with each box in `b`.
 
     Takes and returns shapes as `box_iou` does; half precision gives float32. Differentiable in
@@ -88,12 +108,12 @@ def box_intersection(a: Array, b: Array, *, aligned: bool = False, offset: int =
     >>> jo.box_intersection([[0, 0, 4, 4]], [[0, 0, 2, 2], [5, 5, 6, 6]])
     array([[4., 0.]])
     """
-    return _measure(_INTERSECTION, a, b, aligned, offset)
+    return _measure(_formula("intersection", as_ndim(ndim)), a, b, aligned, offset)
 
 
 @op("boxes", narrow=None, results=lambda boxes: floats(boxes, rows_of(boxes)), stacks=("boxes",))
-def box_area(boxes: Array, *, offset: int = 0) -> Array:
-    """The area of each box. Differentiable. Never waits for the GPU.
+def box_area(boxes: Array, *, offset: int = 0, ndim: int = 2) -> Array:
+    """The area, length or volume of each box. Differentiable. Never waits for the GPU.
 
     Parameters
     ----------
@@ -101,6 +121,8 @@ def box_area(boxes: Array, *, offset: int = 0) -> Array:
         Rows ``(x1, y1, x2, y2)``, with the corners in either order.
     offset : {0, 1}
         1 selects the legacy width ``x2 - x1 + 1``.
+    ndim : {1, 2, 3}
+        1 is for intervals ``(start, end)``, and 3 for rows ``(x1, y1, z1, x2, y2, z2)``.
 
     Returns
     -------
@@ -112,10 +134,11 @@ def box_area(boxes: Array, *, offset: int = 0) -> Array:
     >>> jo.box_area([[0, 0, 4, 2], [3, 3, 0, 0]])
     array([8., 9.])
     """
-    boxes = as_boxes("boxes", boxes)
-    return apply(_AREA, boxes, None, as_offset(offset))
+    formula = _formula("area", as_ndim(ndim))
+    return apply(formula, as_boxes("boxes", boxes, width=formula.width), None, as_offset(offset))
 
 
+@promotes
 @op("a", "b", results=paired, stacks=("a", "b"))
 def rotated_box_iou(a: Array, b: Array, *, aligned: bool = False) -> Array:
     """The IoU of every rotated box in `a` with every one in `b`.

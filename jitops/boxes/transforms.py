@@ -16,6 +16,7 @@ from jitops.boxes.arguments import as_boxes, as_offset, new_boxes
 from jitops.boxes.formulas.formula import Formula
 from jitops.boxes.formulas.mapping import apply
 from jitops.boxes.formulas.upright import corners, sides
+from jitops.boxes.precision import promotes
 
 _MAX_EXPONENT = math.log(1000 / 16)
 _UNWEIGHTED = (1.0, 1.0, 1.0, 1.0)
@@ -198,6 +199,7 @@ def encode(anchors: Array, targets: Array, weights: Any, offset: int, smallest: 
     return apply(_ENCODE, anchors, targets, options, names=("anchors", "targets"))
 
 
+@promotes
 @op("anchors", "targets", results=new_boxes, stacks=("anchors", "targets"))
 def encode_boxes(
     anchors: Array, targets: Array, *, offset: int = 0, weights: Sequence[float] = _UNWEIGHTED
@@ -229,6 +231,7 @@ def encode_boxes(
     return encode(anchors, targets, weights, offset, 0.0)
 
 
+@promotes
 @op("anchors", "deltas", results=new_boxes, stacks=("anchors", "deltas"))
 def decode_boxes(
     anchors: Array,

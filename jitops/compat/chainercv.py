@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import float_dtype
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
@@ -18,6 +18,7 @@ from jitops._core.calls.results import (
 from jitops._core.checks import as_int, as_real
 from jitops.boxes import box_iou, decode_boxes, nms
 from jitops.boxes.arguments import as_box_list, as_boxes, kept_indices, new_boxes, paired
+from jitops.boxes.precision import promotes
 from jitops.boxes.transforms import collapse_flipped, encode
 
 __all__ = ["bbox2loc", "bbox_iou", "loc2bbox", "non_maximum_suppression"]
@@ -44,15 +45,18 @@ def non_maximum_suppression(
     return nms(boxes, score, thresh, max_output=limit, inclusive=True).astype(np.int32)
 
 
+@promotes
 @op("bbox_a", "bbox_b", results=lambda bbox_a, bbox_b: paired(bbox_a, bbox_b))
 def bbox_iou(bbox_a: Array, bbox_b: Array) -> Array:
     """The (N, K) IoUs of N and K boxes. As in ChainerCV, other shapes raise `IndexError`."""
     for name, boxes in (("bbox_a", bbox_a), ("bbox_b", bbox_b)):
         if boxes.ndim != 2 or boxes.shape[1] != 4:
             raise IndexError(f"{name} must have shape (N, 4), got shape {boxes.shape}")
-    return box_iou(collapse_flipped(bbox_a), collapse_flipped(bbox_b))
+    dtype = float_dtype(bbox_a.dtype, bbox_b.dtype)
+    return box_iou(*(collapse_flipped(cast(x, dtype)) for x in (bbox_a, bbox_b)))
 
 
+@promotes
 @op("src_bbox", "dst_bbox", results=new_boxes)
 def bbox2loc(src_bbox: Array, dst_bbox: Array) -> Array:
     """The offsets ``(t_y, t_x, t_h, t_w)`` that lead from each source box to its destination."""
@@ -61,6 +65,7 @@ def bbox2loc(src_bbox: Array, dst_bbox: Array) -> Array:
     return encode(source, target, (1.0, 1.0, 1.0, 1.0), 0, smallest)
 
 
+@promotes
 @op("src_bbox", "loc", results=new_boxes)
 def loc2bbox(src_bbox: Array, loc: Array) -> Array:
     """The inverse of `bbox2loc`, with no limit on a box's growth."""

@@ -5,6 +5,7 @@ The result has the float dtype of `predictions`. Only a check of class ids waits
 
 from jitops._pickling import publish as _publish
 from jitops.losses.cross_entropy import softmax_cross_entropy
+from jitops.losses.focal import sigmoid_focal
 from jitops.losses.overlap import box_iou_loss
 from jitops.losses.pointwise import (
     hinge,
@@ -26,6 +27,7 @@ __all__ = [
     "logistic",
     "n_pair",
     "poisson",
+    "sigmoid_focal",
     "smooth_hinge",
     "softmax_cross_entropy",
     "softmax_triplet",

@@ -19,6 +19,7 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
         losses.huber,
         losses.log_loss,
         losses.logistic,
+        losses.sigmoid_focal,
         losses.poisson,
         losses.hinge,
         losses.smooth_hinge,

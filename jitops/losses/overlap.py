@@ -26,7 +26,7 @@ def _shortfall_slopes(overlap: float, _: float) -> tuple[float, float]:
     return like(overlap, -1), like(overlap, 0)
 
 
-_SHORTFALL = Loss(_shortfall, _shortfall_slopes)
+SHORTFALL = Loss(_shortfall, _shortfall_slopes)
 
 
 @op("predictions", "targets", "weights", results=of_rows, autocast=EVERYWHERE)
@@ -44,7 +44,7 @@ def box_iou_loss(
     ----------
     predictions, targets : array of shape (..., 4)
         Rows of ``(x1, y1, x2, y2)``.
-    metric : {"iou", "ios", "giou", "diou", "ciou"}
+    metric : {"iou", "ios", "ioa", "giou", "diou", "ciou"}
         As in `jitops.box_iou`. The last three have a gradient for boxes that do not touch.
     weights : array, optional
         Broadcasts to (...).
@@ -62,4 +62,4 @@ def box_iou_loss(
     if is_recorded(boxes, targets):
         boxes, targets = defused(boxes, weights), defused(targets, weights)
     overlap = box_iou(boxes, cast(targets, boxes.dtype), metric=metric, aligned=True)
-    return evaluate(_SHORTFALL, overlap, boxes.dtype.type(0), weights, reduction)
+    return evaluate(SHORTFALL, overlap, boxes.dtype.type(0), weights, reduction)

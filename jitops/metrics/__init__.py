@@ -1,7 +1,8 @@
-"""Measures of classifiers and rankers. None waits for the GPU."""
+"""Measures of classifiers, rankers and detectors. Only that of detectors waits for the GPU."""
 
 from jitops._pickling import publish as _publish
+from jitops.metrics.detection import MeanAveragePrecision
 from jitops.metrics.measures import accuracy, entropy, ndcg
 
-__all__ = ["accuracy", "entropy", "ndcg"]
+__all__ = ["MeanAveragePrecision", "accuracy", "entropy", "ndcg"]
 _publish(__name__)

@@ -15,3 +15,7 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
     metrics.accuracy(ids, ids, x[:, 0])
     metrics.ndcg(x, x)
     metrics.entropy(x)
+    detections = metrics.MeanAveragePrecision()
+    boxes = put(np.ones((2, 4), dtype))
+    detections.update(boxes, x[:, 0], ids, boxes, ids)
+    detections.compute()

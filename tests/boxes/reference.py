@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 
 from tests.support import DATA
 
@@ -12,7 +13,7 @@ REAL_SETS = ("detr_motorcycle", "haar_astronaut", "template_coins")
 
 
 def upright(boxes):
-    low, high = boxes[..., :2], boxes[..., 2:]
+    low, high = np.split(boxes, 2, -1)
     return np.concatenate([np.minimum(low, high), np.maximum(low, high)], -1)
 
 
@@ -20,21 +21,25 @@ def divide(a, b):
     return np.where(b == 0, 0, a / np.where(b == 0, 1, b))
 
 
-def area(boxes, offset=0):
-    return np.prod(abs(boxes[..., 2:] - boxes[..., :2]) + offset, -1)
+def area(boxes, offset=0, ndim=None):
+    return np.prod(abs(np.subtract(*np.split(boxes, 2, -1))) + offset, -1)
 
 
-def overlap(a, b, metric="iou", aligned=False, offset=0):
+def overlap(a, b, metric="iou", aligned=False, offset=0, ndim=2):
     """Computed in the dtype of the boxes."""
     if not aligned:
         a, b = a[..., :, None, :], b[..., None, :, :]
     a, b = upright(a), upright(b)
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]) + offset
+    sides = (
+        np.minimum(a[..., ndim:], b[..., ndim:]) - np.maximum(a[..., :ndim], b[..., :ndim]) + offset
+    )
     shared = np.prod(np.maximum(sides, 0), -1)
     if metric == "intersection":
         return np.where(np.isnan(area(a) + area(b)), np.nan, shared)
     if metric == "ios":
         return divide(shared, np.minimum(area(a, offset), area(b, offset)))
+    if metric == "ioa":
+        return divide(shared, area(a, offset) + 0 * area(b))
     union = area(a, offset) + area(b, offset) - shared
     iou = divide(shared, union)
     if metric == "iou":
@@ -115,7 +120,136 @@ def nms(
     return np.array(kept, np.int64)
 
 
-def multiclass_nms(boxes, scores, iou_threshold, max_output, class_agnostic=False, **options):
+def merge_boxes(boxes, scores, iou_threshold, groups=None, metric="iou"):
+    kept = nms(boxes, scores, iou_threshold, groups, metric=metric)
+    claims = overlap(boxes[kept], boxes, metric) > iou_threshold
+    if groups is not None:
+        claims &= groups[kept, None] == groups
+    claims[np.arange(len(kept)), kept] = True
+    owner = np.array([column.argmax() for column in claims.T], np.int64)
+    members = [upright(boxes[owner == k]) for k in range(len(kept))]
+    merged = [[*each[:, :2].min(0), *each[:, 2:].max(0)] for each in members]
+    return np.array(merged, boxes.dtype).reshape(-1, 4), scores[kept], owner
+
+
+def match_boxes(anchors, targets, high, low=None, keep_best=False):
+    if not (len(targets) and len(anchors)):
+        return np.full(len(anchors), -1)
+    values = overlap(anchors, targets)
+    best, low = values.max(1), high if low is None else low
+    matched = (best >= high) | (keep_best & ((values == values.max(0)) & (values > 0)).any(1))
+    return np.where(matched, values.argmax(1), np.where(best >= low, -2, -1))
+
+
+def mask_iou(a, b, metric="iou", aligned=False):
+    a, b = (a != 0, b != 0) if aligned else (a[:, None] != 0, b[None] != 0)
+    first, second, shared, union = (x.sum((-2, -1)) for x in (a, b, a & b, a | b))
+    return divide(shared, {"iou": union, "ios": np.minimum(first, second), "ioa": first}[metric])
+
+
+def mask_nms(
+    masks, scores, iou_threshold, groups=None, score_threshold=None, max_output=None, metric="iou"
+):
+    close, kept = mask_iou(masks, masks, metric) > iou_threshold, []
+    if groups is not None:
+        close &= groups[:, None] == groups
+    for i in np.argsort(-scores, kind="stable"):
+        if (score_threshold is None or scores[i] > score_threshold) and not close[i, kept].any():
+            kept.append(i)
+    return np.array(kept[:max_output], np.int64)
+
+
+def ellipses(rng, n, height, width):
+    """Masks that overlap, touch the edges, or are empty."""
+    y, x = np.mgrid[:height, :width]
+    cy, cx, ry, rx = rng.random((4, n, 1, 1))
+    inside = ((y / height - cy) / ry) ** 2 + ((x / width - cx) / rx) ** 2 < 0.25
+    inside[2::7] = False
+    return inside
+
+
+def roi_align(
+    features,
+    boxes,
+    output_size,
+    batch_index=None,
+    spatial_scale=1.0,
+    sampling_ratio=None,
+    aligned=True,
+    rotated=False,
+    deterministic=False,
+):
+    """Each sample is a sum over the whole map, with weights in the shape of a tent."""
+    (rows, columns), (_, channels, height, width) = np.broadcast_to(output_size, 2), features.shape
+    out = np.zeros((len(boxes), channels, rows, columns))
+
+    def tents(at, size):
+        weights = np.maximum(1 - abs(np.clip(at, 0, size - 1)[..., None] - np.arange(size)), 0)
+        return weights * ((at >= -1) & (at <= size))[..., None]
+
+    for k, box in enumerate(boxes.astype(float)):
+        origin = (box if rotated else upright(box))[:2] * spatial_scale - aligned / 2
+        sides = abs(box[2:4] if rotated else box[2:] - box[:2]) * spatial_scale
+        w, h = sides if aligned else np.maximum(sides, 1)
+        down, across = (sampling_ratio or int(np.ceil(x)) for x in (h / rows, w / columns))
+        if down * across:
+            v = (np.arange(rows * down)[:, None] + 0.5) / (rows * down) * h
+            points = (np.arange(columns * across) + 0.5) / (columns * across) * w + 1j * v
+            if rotated:
+                points = (points - complex(w, h) / 2) * np.exp(1j * box[4])
+            points = points + complex(*origin)
+            image = features[0 if batch_index is None else batch_index[k]]
+            weights = tents(points.imag, height), tents(points.real, width)
+            samples = np.einsum("cyx,ijy,ijx->cij", image, *weights, optimize=True)
+            out[k] = samples.reshape(channels, rows, down, columns, across).mean((2, 4))
+    return out
+
+
+def pyramid_roi_align(
+    levels,
+    boxes,
+    output_size,
+    spatial_scales,
+    batch_index=None,
+    canonical_size=224,
+    canonical_level=4,
+    **options,
+):
+    with np.errstate(divide="ignore"):
+        wanted = np.floor(canonical_level + np.log2(np.sqrt(area(boxes)) / canonical_size))
+    chosen = np.clip(wanted + np.log2(spatial_scales[0]), 0, len(levels) - 1).astype(int)
+    pooled = [
+        roi_align(x, boxes, output_size, batch_index, scale, **options)
+        for x, scale in zip(levels, spatial_scales, strict=True)
+    ]
+    return np.array(pooled)[chosen, np.arange(len(boxes))]
+
+
+def linear_assignment(cost, maximize=False, max_cost=None):
+    """SciPy's, on a matrix with a column for each row to stay unmatched in."""
+    if cost.ndim == 3:
+        out = np.full((2, len(cost), min(cost.shape[1:])), -1)
+        for b, each in enumerate(cost):
+            pairs = np.array(linear_assignment(each, maximize, max_cost))
+            out[:, b, : pairs.shape[1]] = pairs
+        return tuple(out)
+    if max_cost is None:
+        return linear_sum_assignment(cost, maximize)
+    rows, columns = linear_sum_assignment(np.hstack([cost, np.full((len(cost),) * 2, max_cost)]))
+    return rows[columns < cost.shape[1]], columns[columns < cost.shape[1]]
+
+
+def multiclass_nms(
+    boxes,
+    scores,
+    iou_threshold,
+    max_output,
+    class_agnostic=False,
+    multi_label=True,
+    pre_nms_top_k=None,
+    max_per_class=None,
+    **options,
+):
     images, n, classes = scores.shape
     boxes = boxes if boxes.ndim == 4 else boxes[:, :, None].repeat(classes, 2)
     out = [
@@ -132,7 +266,18 @@ def multiclass_nms(boxes, scores, iou_threshold, max_output, class_agnostic=Fals
     for i in range(images):
         groups = None if class_agnostic else np.tile(np.arange(classes), n)
         flat = boxes[i].reshape(-1, 4), scores[i].ravel()
-        kept = nms(*flat, iou_threshold, groups, max_output=max_output, **options)
+        pairs = np.arange(n * classes)
+        if not multi_label and n * classes:
+            pairs = np.arange(n) * classes + np.nan_to_num(scores[i], nan=-np.inf).argmax(1)
+        pairs = pairs[np.argsort(-flat[1][pairs], kind="stable")][:pre_nms_top_k]
+        groups = None if class_agnostic else groups[pairs]
+        most = max_output if max_per_class is None else None
+        kept = pairs[
+            nms(flat[0][pairs], flat[1][pairs], iou_threshold, groups, max_output=most, **options)
+        ]
+        if max_per_class is not None:
+            labels = kept % classes
+            kept = kept[np.tril(labels[:, None] == labels).sum(1) <= max_per_class][:max_output]
         found = flat[0][kept], flat[1][kept], kept % max(classes, 1), kept // max(classes, 1)
         for array, values in zip(out, found, strict=False):
             array[i, : len(kept)] = values
@@ -177,7 +322,7 @@ def fuse_boxes(
 ):
     weights = np.ones(len(boxes_list)) if weights is None else np.asarray(weights, float)
     rows = [
-        (float(s) * weight, upright(box.astype(float)), int(c))
+        (float(s) * weight, upright(box.astype(float)), int(c), float(s))
         for *columns, weight in zip(boxes_list, scores_list, classes_list, weights, strict=True)
         for box, s, c in zip(*columns, strict=True)
         if s > score_threshold and weight
@@ -191,7 +336,8 @@ def fuse_boxes(
         values = [m[0] for m in members]
         if score == "max":
             return max(values) / weights.max()
-        return np.mean(values) * min(len(values), np.count_nonzero(weights)) / weights.sum()
+        share = min(len(values), np.count_nonzero(weights)) / weights.sum()
+        return min(np.mean(values) * share, max(m[3] for m in members))
 
     clusters = []
     for row in sorted(rows, key=lambda row: (row[2], -row[0])):

@@ -65,6 +65,38 @@ def ensemble(rng):
     return tuple(np.split(x, [5, 9]) for x in (boxes, scores, rng.integers(2, size=12)))
 
 
+def cuboids(rng, n):
+    depths = np.sort(rng.uniform(0, 10, (n, 2)), 1) + np.array([0, 15])
+    return np.insert(flipped(rng, n), [2, 4], depths, 1)
+
+
+def soft_masks(rng, n):
+    return reference.ellipses(rng, n, 3, 70) * rng.uniform(1, 2, (n, 3, 70))
+
+
+def regions(rng, n):
+    """Boxes on and off a map of 5 x 6, whose corners half precision holds exactly."""
+    return rng.integers(-20, 110, (n, 4)) / 16 + [0, 0, 1 / 128, 1 / 128]
+
+
+def pooling(label, channels, boxes, **options):
+    return Case(
+        "roi_align",
+        lambda rng: (rng.normal(size=(2, channels, 5, 6)), boxes(rng), rng.integers(2, size=3)),
+        lambda x, boxes, images, **options: reference.roi_align(
+            x, boxes, (2, 3), images, **options
+        ),
+        options,
+        call=lambda x, boxes, images, **options: jo.roi_align(
+            x, boxes, (2, 3), batch_index=images, **options
+        ),
+        grad=(0,),
+        empty=lambda rng: (np.ones((2, channels, 5, 6)), boxes(rng)[:0], np.zeros(0, int)),
+        waits=True,
+        label=label,
+    )
+
+
 CODING = {"offset": 1, "weights": (10, 10, 5, 5)}
 CASES = [
     Case(
@@ -112,6 +144,79 @@ CASES = [
         {"weights": (2, 1, 1)},
         empty=lambda rng: ([np.zeros((0, 4))] * 3, [np.zeros(0)] * 3, [np.zeros(0, int)] * 3),
         waits=True,
+    ),
+    Case(
+        "merge_boxes",
+        lambda rng: (flipped(rng, 12), rng.random(12), 0.6),
+        reference.merge_boxes,
+        empty=lambda rng: (*scene(rng, 0), 0.6),
+        waits=True,
+    ),
+    Case(
+        "match_boxes",
+        lambda rng: (*np.split(scene(rng, 16)[0], [12]), 0.7, 0.4),
+        reference.match_boxes,
+        {"keep_best": True},
+        empty=lambda rng: (scene(rng, 3)[0], np.zeros((0, 4)), 0.7, 0.4),
+        waits=True,
+    ),
+    Case(
+        "linear_assignment",
+        lambda rng: (rng.random((5, 4)),),
+        reference.linear_assignment,
+        empty=nothing((0, 3)),
+        waits=True,
+    ),
+    Case(
+        "linear_assignment",
+        lambda rng: (rng.random((2, 3, 4)),),
+        reference.linear_assignment,
+        {"max_cost": 0.25},
+        empty=nothing((2, 3, 0)),
+        waits=True,
+        label="batch",
+    ),
+    Case(
+        "mask_iou",
+        lambda rng: (soft_masks(rng, 3), soft_masks(rng, 2)),
+        reference.mask_iou,
+        empty=nothing((0, 3, 4), (2, 3, 4)),
+    ),
+    Case(
+        "mask_nms",
+        lambda rng: (soft_masks(rng, 6), rng.random(6), 0.1),
+        reference.mask_nms,
+        empty=lambda rng: (np.zeros((0, 3, 4)), np.zeros(0), 0.1),
+        waits=True,
+    ),
+    pooling("", 9, lambda rng: regions(rng, 3)),
+    pooling(
+        "rotated",
+        2,
+        lambda rng: np.column_stack([regions(rng, 3), rng.normal(size=3)]),
+        rotated=True,
+        sampling_ratio=2,
+        deterministic=True,
+    ),
+    Case(
+        "pyramid_roi_align",
+        lambda rng: (rng.normal(size=(1, 2, 6, 6)), rng.normal(size=(1, 2, 3, 3)), regions(rng, 4)),
+        lambda a, b, boxes, **options: reference.pyramid_roi_align([a, b], boxes, 2, **options),
+        {"spatial_scales": (1, 0.5), "canonical_size": 2, "canonical_level": 1},
+        call=lambda a, b, boxes, **options: jo.pyramid_roi_align([a, b], boxes, 2, **options),
+        grad=(0, 1),
+        empty=nothing((1, 2, 6, 6), (1, 2, 3, 3), (0, 4)),
+        waits=True,
+        long_like=2,
+    ),
+    Case(
+        "box_iou",
+        lambda rng: (cuboids(rng, 3), cuboids(rng, 4)),
+        reference.overlap,
+        {"ndim": 3},
+        grad=(0, 1),
+        empty=nothing((0, 6), (3, 6)),
+        label="3-D",
     ),
     measure("box_iou", reference.overlap, (2, 3), (5,)),
     measure(

@@ -22,7 +22,7 @@ class Formula(NamedTuple):
 
 @functools.cache
 def reader(width: int) -> Callable[..., Any]:
-    """A rule ``(flat, start, step)`` that reads 4 or 5 values, `step` apart, as a tuple."""
+    """A rule ``(flat, start, step)`` that reads a box's values, `step` apart, as a tuple."""
 
     @rule
     def four(x: Any, at: int, step: int) -> Any:
@@ -33,4 +33,12 @@ def reader(width: int) -> Callable[..., Any]:
         a, b, c, d = four(x, at, step)
         return a, b, c, d, x[u64(at + 4 * step)]
 
-    return {4: four, 5: five}[width]
+    @rule
+    def two(x: Any, at: int, step: int) -> Any:
+        return x[u64(at)], x[u64(at + step)]
+
+    @rule
+    def six(x: Any, at: int, step: int) -> Any:
+        return four(x, at, step) + two(x, at + 4 * step, step)
+
+    return {2: two, 4: four, 5: five, 6: six}[width]

@@ -57,27 +57,27 @@ def _by_rows(formula: Formula, options: int | None) -> Each:
 def _sum_of_pairs(slopes: Callable[..., Any], width: int, side: int) -> Callable[..., Any]:
     """A rule: a thread's share of the gradient of one box of `a` (side 0) or of `b` (side 1).
 
-    It gives five sums, of which a box of four values has its last twice.
+    It gives six sums, and repeats the last of a box with fewer values.
     """
-    read, last = reader(width), width - 1
+    read, (c2, c3, c4, c5) = reader(width), (min(k, width - 1) for k in range(2, 6))
 
     @rule
     def share(row: int, team: Any, sizes: Any, a: Any, b: Any, options: Any, g: Any) -> Any:
         (k, lanes), (n, m), count = team, sizes, sizes[1 - side]
         batch, own = split(row, sizes[side])
-        t0 = t1 = t2 = t3 = t4 = np.float64(0)
+        t0 = t1 = t2 = t3 = t4 = t5 = np.float64(0)
         while k < count:
-            r0 = r1 = r2 = r3 = r4 = like(a[0], 0)
+            r0 = r1 = r2 = r3 = r4 = r5 = like(a[0], 0)
             for step in range(min(_RUN, split(count - k + lanes - 1, lanes)[0])):
                 i, j = (k + step * lanes, own) if side else (own, k + step * lanes)
                 i += batch * n
                 boxes = read(a, width * i, 1), read(b, width * (batch * m + j), 1)
                 s = slopes(boxes[0], boxes[1], options, (g[u64(i * m + j)],))[side]
-                r0, r1, r2 = plus(r0, s[0]), plus(r1, s[1]), plus(r2, s[2])
-                r3, r4 = plus(r3, s[3]), plus(r4, s[last])
-            t0, t1, t2, t3, t4 = t0 + r0, t1 + r1, t2 + r2, t3 + r3, t4 + r4
+                r0, r1, r2 = plus(r0, s[0]), plus(r1, s[1]), plus(r2, s[c2])
+                r3, r4, r5 = plus(r3, s[c3]), plus(r4, s[c4]), plus(r5, s[c5])
+            t0, t1, t2, t3, t4, t5 = t0 + r0, t1 + r1, t2 + r2, t3 + r3, t4 + r4, t5 + r5
             k += _RUN * lanes
-        return t0, t1, t2, t3, t4
+        return t0, t1, t2, t3, t4, t5
 
     return share
 

@@ -14,7 +14,7 @@ from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.checks import common_shape
-from jitops._core.jit.compile import Kernel, kernel
+from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
@@ -71,6 +71,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     arrange, measure = (
         (corners, formula.if_ordered) if formula.if_ordered else (itself, formula.function)
     )
+    rounded = like if formula.if_ordered else rule(lambda _, options: options)
 
     @cuda_kernel(min_blocks=4 if formula.if_ordered else 2)
     def box_pairs(sizes: Any, a: Any, b: Any, offset: Any, out: Any) -> None:
@@ -80,7 +81,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
         """
         n, m, height, lanes, across, down = sizes
         rows = cuda.shared.array(size, a.dtype, alignment=16)
-        thread, offset = i64(cuda.threadIdx.x), like(a[0], offset)
+        thread, offset = i64(cuda.threadIdx.x), rounded(a[0], offset)
         line, left = split(i64(cuda.blockIdx.x), across)
         batch, top = split(line, down)
         first, count = batch * n + top * height, min(height, n - top * height)

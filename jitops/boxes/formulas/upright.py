@@ -68,7 +68,7 @@ def areas(a: Any, b: Any, offset: Any) -> Any:
 
 
 @rule
-def _unless_nan(value: Any, first: Any, second: Any) -> Any:
+def unless_nan(value: Any, first: Any, second: Any) -> Any:
     """Restores the NaN that a compiled `lesser` or `greater` may have dropped."""
     return select((first != first) | (second != second), like(value, math.nan), value)
 
@@ -76,7 +76,7 @@ def _unless_nan(value: Any, first: Any, second: Any) -> Any:
 @rule
 def intersection(a: Any, b: Any, offset: Any) -> Any:
     shared, first, second = areas(a, b, offset)
-    return _unless_nan(shared, first, second)
+    return unless_nan(shared, first, second)
 
 
 @rule
@@ -88,7 +88,13 @@ def iou(a: Any, b: Any, offset: Any) -> Any:
 @rule
 def ios(a: Any, b: Any, offset: Any) -> Any:
     shared, first, second = areas(a, b, offset)
-    return _unless_nan(ratio(shared, lesser(first, second)), first, second)
+    return unless_nan(ratio(shared, lesser(first, second)), first, second)
+
+
+@rule
+def ioa(a: Any, b: Any, offset: Any) -> Any:
+    shared, first, second = areas(a, b, offset)
+    return unless_nan(ratio(shared, first), first, second)
 
 
 @rule
@@ -134,4 +140,5 @@ def ciou(a: Any, b: Any, offset: Any) -> Any:
     return diou(a, b, offset) - ratio(v * v, like(v, 1) - iou(a, b, offset) + v)
 
 
+# Those that treat the two boxes alike, as suppression needs.
 METRICS = {"iou": iou, "ios": ios, "giou": giou, "diou": diou, "ciou": ciou}

@@ -21,7 +21,9 @@ from jitops._core.calls.results import (
 )
 from jitops._core.checks import as_finite, as_real, one_of
 from jitops.boxes.arguments import as_box_list, as_groups, candidates, one_per_box, rounded
+from jitops.boxes.precision import across_models
 from jitops.boxes.suppression.kernels.fusion_kernels import (
+    BEST,
     COLUMNS,
     LEADER,
     MEMBERS,
@@ -78,6 +80,7 @@ def _fused_results(boxes_list: Any, scores_list: Any, classes_list: Any) -> tupl
     )
 
 
+@across_models
 @op(
     boxes_list=_LISTS,
     scores_list=_LISTS,
@@ -113,7 +116,8 @@ def fuse_boxes(
         At least 0. Only scores above it take part.
     score : {"mean", "max"}
         ``"mean"`` is the mean weighted score, times ``min(members, models) / sum(weights)``, which
-        marks down what few models found. ``"max"`` is the highest, over the highest weight.
+        marks down what few models found, but never more than the members' best score. ``"max"`` is
+        the highest weighted score, over the highest weight.
 
     Returns
     -------
@@ -158,7 +162,8 @@ def fuse_boxes(
     edges[:: len(order)], edges[1:-1] = True, labels[1:] != labels[:-1]
     table = xp.zeros((len(order), COLUMNS))
     listed = dense(boxes.take(order, 0), np.float64)
-    cluster(listed, weighted[order], edges.nonzero()[0], threshold, table)
+    merits = np.stack([weighted[order], scores[order].astype(np.float64)], 1)
+    cluster(listed, merits, edges.nonzero()[0], threshold, table)
 
     table = table.take(table[:, MEMBERS].nonzero()[0], 0)
     leaders, members = order[table[:, LEADER].astype(np.int64)], table[:, MEMBERS]
@@ -166,6 +171,7 @@ def fuse_boxes(
         fused = weighted[leaders] / max(trust)
     else:
         fused = table[:, WEIGHT] / members * np.minimum(members, sum(map(bool, trust))) / sum(trust)
+        fused = np.minimum(fused, table[:, BEST])
     best = _sorted_by(-fused, leaders)
     return (
         table.take(best, 0)[:, :4].astype(boxes.dtype),

@@ -18,6 +18,7 @@ from jitops.boxes.arguments import (
     as_box_list,
     as_groups,
     as_limit,
+    as_ndim,
     as_offset,
     dense_floats,
     kept_indices,
@@ -26,6 +27,7 @@ from jitops.boxes.arguments import (
     rounded,
 )
 from jitops.boxes.formulas.upright import METRICS
+from jitops.boxes.precision import rounds
 from jitops.boxes.suppression import onnx_form
 from jitops.boxes.suppression.kernels import (
     nms_cpu,
@@ -34,7 +36,7 @@ from jitops.boxes.suppression.kernels import (
     ranking_cuda,
     sieve_cuda,
 )
-from jitops.boxes.suppression.kernels.criterion import ROTATED, Criterion, criterion
+from jitops.boxes.suppression.kernels.criterion import ROTATED, Criterion, criterion, in_dimensions
 from jitops.boxes.suppression.kernels.tree_cpu import NO_GROUPS
 
 SIFTED = 16384  # boxes that may be kept, from which the sieve's twenty launches pay for themselves
@@ -57,7 +59,7 @@ def as_score_threshold(score_threshold: Any, scores: Array) -> float:
 
 
 @Variants
-def _select(
+def select(
     boxes: Array, scores: Array, groups: Array, floor: float, test: Criterion, limit: int
 ) -> Array:
     order, bad = ranking_cpu.rank(boxes, scores, floor)
@@ -67,7 +69,7 @@ def _select(
     return order[nms_cpu.suppress(boxes, order, groups, test, limit)]
 
 
-@_select.defcuda
+@select.defcuda
 def _select_cuda(
     boxes: Array, scores: Array, groups: Array, floor: float, test: Criterion, limit: int
 ) -> Array:
@@ -109,9 +111,10 @@ def _nms(
     if groups is not None:
         groups = as_groups("groups", groups, boxes)
     floor = as_score_threshold(score_threshold, scores)
-    return _select(boxes, scores, groups, floor, test, as_limit(max_output))
+    return select(boxes, scores, groups, floor, test, as_limit(max_output))
 
 
+@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
@@ -129,6 +132,7 @@ def nms(
     inclusive: bool = False,
     offset: int = 0,
     metric: str = "iou",
+    ndim: int = 2,
 ) -> Array:
     """Keep each box that overlaps no better-scored box that is kept.
 
@@ -145,7 +149,7 @@ def nms(
     iou_threshold : float
         In [0, 1]. A box goes when its overlap with a kept box is above this.
     score_threshold : float, optional
-        Only scores above it take part; a NaN score never is.
+        Only scores above it, in their own precision, take part; a NaN score never is.
     max_output : int, optional
         Stop when this many boxes are kept.
     inclusive : bool
@@ -153,7 +157,9 @@ def nms(
     offset : {0, 1}
         1 selects the legacy width ``x2 - x1 + 1``.
     metric : {"iou", "ios", "giou", "diou", "ciou"}
-        See `box_iou`. ``"ios"`` removes the fragments that tile borders cut from an object.
+        See `box_iou`.
+    ndim : {1, 2, 3}
+        1 is for intervals ``(start, end)``, and 3 for rows ``(x1, y1, z1, x2, y2, z2)``.
 
     Returns
     -------
@@ -171,11 +177,13 @@ def nms(
     >>> jo.nms(boxes, [0.8, 0.9, 0.7], 0.5)
     array([1, 2])
     """
-    boxes = as_box_list("boxes", boxes)
-    test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, inclusive, offset, boxes)
+    ndim = as_ndim(ndim, one_of("metric", metric, METRICS))
+    boxes = as_box_list("boxes", boxes, 2 * ndim)
+    test = as_criterion(in_dimensions(metric, ndim), iou_threshold, inclusive, offset, boxes)
     return _nms(boxes, scores, None, test, score_threshold, max_output)
 
 
+@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
@@ -195,6 +203,7 @@ def batched_nms(
     inclusive: bool = False,
     offset: int = 0,
     metric: str = "iou",
+    ndim: int = 2,
 ) -> Array:
     """Like `nms`, but boxes of different groups never suppress each other.
 
@@ -216,11 +225,13 @@ def batched_nms(
     >>> jo.batched_nms(boxes, [0.8, 0.9, 0.7], [0, 0, 1], 0.5)
     array([1, 2])
     """
-    boxes = as_box_list("boxes", boxes)
-    test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, inclusive, offset, boxes)
+    ndim = as_ndim(ndim, one_of("metric", metric, METRICS))
+    boxes = as_box_list("boxes", boxes, 2 * ndim)
+    test = as_criterion(in_dimensions(metric, ndim), iou_threshold, inclusive, offset, boxes)
     return _nms(boxes, scores, groups, test, score_threshold, max_output)
 
 
+@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,

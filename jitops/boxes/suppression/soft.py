@@ -20,10 +20,12 @@ from jitops.boxes.arguments import (
     rounded,
 )
 from jitops.boxes.formulas.upright import METRICS
+from jitops.boxes.precision import rounds
 from jitops.boxes.suppression.kernels.criterion import criterion
 from jitops.boxes.suppression.kernels.soft_kernels import soften
 
 
+@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,

@@ -346,7 +346,7 @@ def test_warming_up_reaches_the_kernels_of_large_inputs(rng):
     kernels = (
         nms_cpu._sweep("iou", False),
         nms_cpu._greedy("iou"),
-        tree_cpu._curve_kernel(False),
+        tree_cpu._curve_kernel(4),
         tree_cpu.share_out,
     )
     before = [len(kernel.dispatcher.signatures) for kernel in kernels]

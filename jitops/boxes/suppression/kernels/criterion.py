@@ -17,7 +17,8 @@ from jitops._core.jit.compile import rule
 from jitops._core.rules.scalar import cos, like, sin
 from jitops.boxes.formulas.formula import reader
 from jitops.boxes.formulas.rotated import half_extents, rotated_iou
-from jitops.boxes.formulas.upright import METRICS, corners, either_way, sides
+from jitops.boxes.formulas.solid import measures
+from jitops.boxes.formulas.upright import METRICS, corners, either_way, ordered, sides
 
 ROTATED = "rotated"
 _MARGIN = 1e-4  # of a side: far more than rounding can add to an overlap
@@ -36,6 +37,16 @@ class Criterion(NamedTuple):
     inset: float  # the part of a side, at each end, that is outside the core
 
 
+def in_dimensions(metric: str, ndim: int) -> str:
+    """The name by which the kernels know a metric."""
+    return metric if ndim == 2 else f"{metric} {ndim}"
+
+
+def width_of(metric: str) -> int:
+    """The number of values in a box."""
+    return 5 if metric == ROTATED else 2 * int(metric.partition(" ")[2] or 2)
+
+
 @functools.lru_cache(maxsize=256)
 def criterion(
     metric: str, threshold: float, inclusive: bool, offset: int, dtype: np.dtype[Any]
@@ -46,7 +57,7 @@ def criterion(
         bound = np.nextafter(bound, number(-1)) if bound else -np.finfo(dtype).tiny
     if not 0 <= bound < 1:
         inset = _EVERYWHERE if bound < 0 else _NOWHERE
-    elif metric in ("ios", ROTATED):
+    elif metric.startswith(("ios", ROTATED)):
         inset = 0.0
     else:
         # IoU > t means I > t / (1 + t) * (A + B). The intersection is no taller than either box,
@@ -73,6 +84,26 @@ def _upright_core(box: Any, offset: Any, inset: Any) -> Any:
 
 
 @rule
+def _interval_core(box: Any, offset: Any, inset: Any) -> Any:
+    core, has_length = _upright_core(
+        (box[0], like(inset, 0), box[1], like(inset, 1)), offset, inset
+    )
+    return (core[0], like(inset, 0), core[2], like(inset, 0)), has_length
+
+
+@rule
+def _cuboid_core(box: Any, offset: Any, inset: Any) -> Any:
+    """That of its shadow on the first two axes."""
+    (width, height), (near, far) = (
+        sides(corners(box[:2] + box[3:5]), offset),
+        ordered(box[2], box[5]),
+    )
+    volume = width * height * (far - near + offset)
+    inset = inset if 1e-30 < volume < 1e37 else like(inset, 0)
+    return _upright_core(box[:2] + box[3:5], offset, inset)[0], volume > 0
+
+
+@rule
 def _rotated_core(box: Any, offset: Any, inset: Any) -> Any:
     x, y, w, h, turn = half_extents(box)
     c, s = abs(cos(turn)) + _MARGIN, abs(sin(turn)) + _MARGIN
@@ -82,9 +113,9 @@ def _rotated_core(box: Any, offset: Any, inset: Any) -> Any:
 
 
 @functools.cache
-def core_rule(rotated: bool) -> Callable[..., Any]:
+def core_rule(width: int) -> Callable[..., Any]:
     """A rule ``(flat boxes, row, offset, inset)`` for a core as ``(x1, y1, x2, y2)``."""
-    width, outline = (5, _rotated_core) if rotated else (4, _upright_core)
+    outline = {2: _interval_core, 4: _upright_core, 5: _rotated_core, 6: _cuboid_core}[width]
     read = reader(width)
 
     @rule
@@ -102,8 +133,11 @@ def core_rule(rotated: bool) -> Callable[..., Any]:
 @functools.cache
 def overlap_rule(metric: str) -> Callable[..., Any]:
     """A rule ``(flat boxes, row, other row, offset)`` for the exact overlap."""
-    width, measure = (5, rotated_iou) if metric == ROTATED else (4, either_way(METRICS[metric]))
-    read = reader(width)
+    read = reader(width := width_of(metric))
+    if width == 4:
+        measure = either_way(METRICS[metric])
+    else:
+        measure = rotated_iou if metric == ROTATED else measures(width // 2)[metric.split()[0]]
 
     @rule
     def overlap(boxes: Any, row: int, other: int, offset: Any) -> Any:

@@ -1,7 +1,7 @@
 """The clustering step of weighted box fusion, on both devices and in float64.
 
-The boxes come sorted by class and then by weight. The clusters of a class are written from that
-class's first row on, so that classes are independent.
+The boxes come sorted by class and then by weight. `merits` has the weight and the score of each.
+The clusters of a class are written from that class's first row on, so that classes are independent.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from jitops.boxes.formulas.upright import corners, iou
 from jitops.boxes.suppression.kernels.criterion import better, cores_meet
 from jitops.boxes.suppression.kernels.simd_cpu import LANES, at_most
 
-# A cluster's columns after its box: its members' total weight and number, and the first one's row.
-WEIGHT, MEMBERS, LEADER, COLUMNS = range(4, 8)
+# A cluster's columns after its box: its members' total weight, number, first row and best score.
+WEIGHT, MEMBERS, LEADER, BEST, COLUMNS = range(4, 9)
 THREADS = 128
 VISITS = 1 << 20  # the most clusters that a thread visits in a launch, which a watchdog may end
 _MOST_BLOCKS = 4096
@@ -35,8 +35,9 @@ def _box(table: Any, row: int) -> Any:
 
 
 @rule
-def _join(clusters: Any, k: int, box: Any, weight: float, row: int) -> None:
+def _join(clusters: Any, k: int, box: Any, merits: Any, row: int) -> None:
     """Add a box to cluster `k`. A running mean leaves a lone or a repeated box exactly as it is."""
+    weight, clusters[k, BEST] = merits[row, 0], max(clusters[k, BEST], merits[row, 1])
     clusters[k, WEIGHT] += weight
     clusters[k, MEMBERS] += 1
     first = clusters[k, MEMBERS] == 1
@@ -50,7 +51,7 @@ def _join(clusters: Any, k: int, box: Any, weight: float, row: int) -> None:
 
 @kernel
 def _cluster_cpu(
-    boxes: Any, weights: Any, starts: Any, threshold: float, clusters: Any, bounds: Any
+    boxes: Any, merits: Any, starts: Any, threshold: float, clusters: Any, bounds: Any
 ) -> None:
     """`bounds` repeats the clusters' boxes in runs of 16, upper ends negated, for `at_most`."""
     for label in range(len(starts) - 1):
@@ -67,7 +68,7 @@ def _cluster_cpu(
                     value = iou(_box(clusters, start + k), box, 0.0)
                     if value > best:
                         best, chosen = value, k
-            _join(clusters, start + chosen, box, weights[row], row)
+            _join(clusters, start + chosen, box, merits, row)
             count = max(count, chosen + 1)
             for c in range(4):
                 end = clusters[start + chosen, c]
@@ -76,7 +77,7 @@ def _cluster_cpu(
 
 @cuda_kernel
 def _cluster_cuda(
-    boxes: Any, weights: Any, starts: Any, threshold: float, clusters: Any, ends: Any, span: Any
+    boxes: Any, merits: Any, starts: Any, threshold: float, clusters: Any, ends: Any, span: Any
 ) -> None:
     """A block takes a class, and its threads share the search for each box's cluster.
 
@@ -94,7 +95,7 @@ def _cluster_cuda(
                         best, chosen = value, k
             best, chosen = _block_best((best, chosen), i64(cuda.blockDim.x))
             if cuda.threadIdx.x == 0:
-                _join(clusters, chosen, box, weights[row], row)
+                _join(clusters, chosen, box, merits, row)
             end = max(end, chosen + 1)
             cuda.syncthreads()
         if cuda.threadIdx.x == 0:
@@ -102,21 +103,21 @@ def _cluster_cuda(
 
 
 @Variants
-def cluster(boxes: Array, weights: Array, starts: Array, threshold: float, clusters: Array) -> None:
+def cluster(boxes: Array, merits: Array, starts: Array, threshold: float, clusters: Array) -> None:
     """Fill `clusters`, a row of zeros for each box. Class i is ``starts[i]:starts[i + 1]``."""
     bounds = np.zeros(4 * (len(boxes) + LANES))
-    _cluster_cpu(boxes, weights, starts, threshold, clusters, bounds)
+    _cluster_cpu(boxes, merits, starts, threshold, clusters, bounds)
 
 
 @cluster.defcuda
 def _cluster_on_cuda(
-    boxes: Array, weights: Array, starts: Array, threshold: float, clusters: Array
+    boxes: Array, merits: Array, starts: Array, threshold: float, clusters: Array
 ) -> None:
     blocks = min(len(starts) - 1, _MOST_BLOCKS)
     threads = min(THREADS, max(WARP, power_of_two(len(boxes))))
     args = (
         boxes,
-        weights,
+        merits,
         starts,
         threshold,
         clusters,

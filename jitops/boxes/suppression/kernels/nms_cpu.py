@@ -18,7 +18,7 @@ from jitops._core.rules.scalar import like
 from jitops.boxes.formulas.formula import reader
 from jitops.boxes.formulas.steps import u64
 from jitops.boxes.formulas.upright import METRICS, corners
-from jitops.boxes.suppression.kernels.criterion import ROTATED, Criterion, overlap_rule
+from jitops.boxes.suppression.kernels.criterion import Criterion, overlap_rule, width_of
 from jitops.boxes.suppression.kernels.simd_cpu import LANES, on_stack
 from jitops.boxes.suppression.kernels.tree_cpu import (
     build_rule,
@@ -36,6 +36,7 @@ _GROWTH = 4
 _COST = 48  # of a candidate, in simple operations
 _CHUNK = 512  # candidates in the table that the kept boxes sweep
 _TABLE = 5 * _CHUNK
+_NO_OWNERS = np.empty(0, np.int64)
 FEW = 48  # kept boxes, beyond which the tree is faster
 
 
@@ -92,12 +93,16 @@ def _sweep(metric: str, legacy: bool) -> Kernel:
 
 @functools.cache
 def _greedy(metric: str) -> Kernel:
-    build, overlap = build_rule(metric == ROTATED), overlap_rule(metric)
-    width = 5 if metric == ROTATED else 4
+    build, overlap = build_rule(width := width_of(metric)), overlap_rule(metric)
 
     @kernel
-    def greedy(bound: float, offset: float, inset: float, limit: int, *tree: Any) -> int:
-        """Write the kept rows over the start of `rows`, and return their number."""
+    def greedy(
+        bound: float, offset: float, inset: float, limit: int, owners: Any, *tree: Any
+    ) -> int:
+        """Write the kept rows over the start of `rows`, and return their number.
+
+        Unless it is empty, `owners` gets for each row the number of the kept one that removed it.
+        """
         boxes, groups, rows, bounds, _, first = tree
         bound, offset = like(boxes[0], bound), like(boxes[0], offset)
         live, slots, queue = build(tree, offset, like(boxes[0], inset))
@@ -112,6 +117,8 @@ def _greedy(metric: str) -> Kernel:
             if not is_live(live, slot):
                 continue
             slots[u64(count)] = row
+            if len(owners):
+                owners[u64(row)] = count
             count += 1
             if count == limit:
                 break
@@ -121,6 +128,8 @@ def _greedy(metric: str) -> Kernel:
                 mine, other = slot - first, queue[u64(k)] - first
                 if overlap(boxes, mine, other, offset) > bound and same_group(groups, mine, other):
                     remove(live, first + other)
+                    if len(owners):
+                        owners[u64(rows[u64(other)])] = count - 1
         for k in range(count):
             rows[k] = slots[k]
         return count
@@ -128,10 +137,17 @@ def _greedy(metric: str) -> Kernel:
     return greedy
 
 
-def _by_tree(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
+def _by_tree(
+    boxes: Array,
+    rows: Array,
+    groups: Array,
+    criterion: Criterion,
+    limit: int,
+    owners: Array = _NO_OWNERS,
+) -> Array:
     metric, bound, offset, inset = criterion
     tree = lay_out(boxes, rows, groups)
-    return tree[2][: _greedy(metric)(bound, offset, inset, limit, *tree)]
+    return tree[2][: _greedy(metric)(bound, offset, inset, limit, owners, *tree)]
 
 
 def _by_trees(boxes: Array, rows: Array, groups: Array, criterion: Criterion, limit: int) -> Array:
@@ -159,7 +175,7 @@ def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, lim
     metric, bound, offset, _ = criterion
     if not (limit and len(rows)):
         return rows[:0]
-    if metric != ROTATED and len(groups) <= FEW:
+    if metric in METRICS and len(groups) <= FEW:
         kept = np.empty(FEW, np.int64)
         count = _sweep(metric, offset > 0)(boxes.ravel(), rows, groups, bound, limit, kept)
         if count >= 0:
@@ -172,3 +188,11 @@ def suppress(boxes: Array, rows: Array, groups: Array, criterion: Criterion, lim
             return kept
         size *= _GROWTH
     return _by_trees(boxes, rows, groups, criterion, limit)
+
+
+def suppress_with_owners(
+    boxes: Array, rows: Array, groups: Array, criterion: Criterion
+) -> tuple[Array, Array]:
+    """What `suppress` gives with no limit, and which of those owns each candidate."""
+    owners = np.empty(len(rows), np.int64)
+    return _by_tree(boxes, rows, groups, criterion, len(rows), owners), owners

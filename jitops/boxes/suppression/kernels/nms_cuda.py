@@ -23,12 +23,12 @@ from jitops._core.jit.cuda import FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, popcount
 from jitops.boxes.formulas.steps import i64, u64
 from jitops.boxes.suppression.kernels.criterion import (
-    ROTATED,
     Criterion,
     core_rule,
     cores_meet,
     in_precision,
     overlap_rule,
+    width_of,
 )
 from jitops.boxes.suppression.kernels.ranking_cuda import (
     CANDIDATES,
@@ -45,7 +45,7 @@ _KEPT_BITS = 36  # PROGRESS is the chunks settled, above this many bits of the b
 @functools.cache
 def _tile_rules(metric: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Rules for a tile in shared memory: a core, and a row and a group, for each of its boxes."""
-    core, overlap = core_rule(metric == ROTATED), overlap_rule(metric)
+    core, overlap = core_rule(width_of(metric)), overlap_rule(metric)
 
     @rule
     def stage(problem: Any, image: int, index: int, cores: Any, labels: Any) -> Any:

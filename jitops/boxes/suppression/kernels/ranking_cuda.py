@@ -66,7 +66,7 @@ def _compact(
                     if score != score or holds_nan(boxes[0], row, boxes[1]):
                         cuda.atomic.max(state, (image, FIRST_NAN), size - index)
                     else:
-                        chosen = _passes(only, index)
+                        chosen = _passes(only, image * size + index)
             votes = np.uint32(cuda.ballot_sync(FULL_MASK, chosen))
             if votes:
                 base = i64(0)
@@ -134,8 +134,8 @@ def rank(
     Both arguments are dense and not empty. `boxes` has a row for each score, or for each run of
     equally many. The launches depend on the shapes alone, and nothing waits.
 
-    The order is that of the scores, or `by` other numbers. For one list, `only` may be an array and
-    the value that it must have for a box to be listed.
+    The order is that of the scores, or `by` other numbers. `only` may be a flat array, with an
+    entry for each score, and the value that it must have for a box to be listed.
     """
     lists, size = scores.shape
     index_type = np.int32 if size < 2**31 else np.int64

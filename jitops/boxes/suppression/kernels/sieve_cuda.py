@@ -25,13 +25,13 @@ from jitops.boxes.formulas.formula import reader
 from jitops.boxes.formulas.steps import i64, lesser, u64
 from jitops.boxes.suppression.kernels import nms_cuda
 from jitops.boxes.suppression.kernels.criterion import (
-    ROTATED,
     Criterion,
     core_rule,
     cores_meet,
     in_precision,
     overlap_rule,
     precedes,
+    width_of,
 )
 from jitops.boxes.suppression.kernels.ranking_cuda import CANDIDATES, KEPT, rank
 
@@ -95,8 +95,8 @@ def _without_lowest(bits: Any) -> Any:
 
 
 @functools.cache
-def _arranging(rotated: bool, node: int) -> tuple[CudaKernel, CudaKernel]:
-    core_of = core_rule(rotated)
+def _arranging(width: int, node: int) -> tuple[CudaKernel, CudaKernel]:
+    core_of = core_rule(width)
 
     @cuda_kernel
     def place_boxes(boxes: Any, groups: Any, test: Any, keys: Any, known: Any) -> None:
@@ -244,7 +244,7 @@ def suppress(
     xp, n, flat = array_module(boxes), len(boxes), boxes.ravel()
     keys, known, listed = xp.empty(n, np.int64), xp.empty(n, np.uint8), scores[None]
     ids, blocks = keys[:0] if groups is None else groups, -(-n // (NODE * WARP))
-    place_boxes, bound_tiles = _arranging(test.metric == ROTATED, NODE)
+    place_boxes, bound_tiles = _arranging(width_of(test.metric), NODE)
     place_boxes.cover(n, flat, ids, test[1:], keys, known)
     order, state = rank(boxes, listed, floor, by=keys[None])
     bounds = xp.empty((blocks * NODE, 6), boxes.dtype), xp.empty((blocks, 6), boxes.dtype)

@@ -71,7 +71,7 @@ def _sink(keys: Any, heap: Any, size: int, names: Any, key: Any, item: int) -> N
 
 @functools.cache
 def _soften_cpu(metric: str) -> Kernel:
-    build, overlap = build_rule(False), overlap_rule(metric)
+    build, overlap = build_rule(4), overlap_rule(metric)
 
     @kernel
     def soften(test: Any, decay: Any, ranking: Any, tree: Any, kept: Any) -> int:
@@ -132,7 +132,7 @@ def soften(
 
 @functools.cache
 def _soften_cuda(metric: str, threads: int) -> CudaKernel:
-    core, overlap = core_rule(False), overlap_rule(metric)
+    core, overlap = core_rule(4), overlap_rule(metric)
     warps = threads // WARP
 
     @cuda_kernel(max_threads=threads, min_blocks=1)

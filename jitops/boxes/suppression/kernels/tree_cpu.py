@@ -63,15 +63,16 @@ def _spread(cell: Any) -> Any:
 
 
 @functools.cache
-def _curve_kernel(rotated: bool) -> Kernel:
-    width = 5 if rotated else 4
+def _curve_kernel(width: int) -> Kernel:
+    second, third, last_column = {2: (0, 1, 0), 6: (1, 3, 4)}.get(width, (1, 2, 3))
 
     @rule
     def place(boxes: Any, row: int) -> Any:
         """The centre and the size, up to a factor."""
         at = width * row
-        a, b, c, d = boxes[u64(at)], boxes[u64(at + 1)], boxes[u64(at + 2)], boxes[u64(at + 3)]
-        if rotated:
+        a, b = boxes[u64(at)], boxes[u64(at + second)]
+        c, d = boxes[u64(at + third)], boxes[u64(at + last_column)]
+        if width == 5:
             return a, b, abs(c) + abs(d)
         return a + c, b + d, abs(c - a) + abs(d - b)
 
@@ -138,7 +139,7 @@ def lay_out(
         boxes, rows = boxes.take(ranked, 0), np.arange(n)
     else:
         boxes, rows = _take(boxes, ranked), np.empty(n, np.int64)
-        keys = _curve_kernel(boxes.shape[1] == 5)
+        keys = _curve_kernel(boxes.shape[1])
         run_ranges(keys, n, 4 * n, boxes.ravel(), groups, n.bit_length(), rows)
         sort_keys(rows)
         rows &= (1 << n.bit_length()) - 1
@@ -154,12 +155,12 @@ def _field(child: int) -> int:
 
 
 @functools.cache
-def build_rule(rotated: bool) -> Callable[..., Any]:
+def build_rule(width: int) -> Callable[..., Any]:
     """A rule that fills the tree.
 
     It returns three parts of `links`: each node's bits, each row's slot, and a queue for `search`.
     """
-    core = core_rule(rotated)
+    core = core_rule(width)
 
     @rule
     def build(tree: Any, offset: Any, inset: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The overlap and suppression of instance masks, packed into bits."""

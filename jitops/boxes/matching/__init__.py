@@ -1,0 +1,1 @@
+"""Pairing boxes: anchors with their targets, and rows of a cost matrix with columns."""

@@ -1,0 +1,1 @@
+"""Features pooled from the inside of boxes."""

@@ -1,0 +1,75 @@
+"""Vector operations on the channels of a cell, as portable LLVM IR. They check no bounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+CHANNELS = 32  # in a slab
+TILE = 8
+
+
+def _vector_at(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
+    """`memory` is an array or a pointer."""
+    if isinstance(kind, types.Array):
+        memory = context.make_array(kind)(context, builder, memory).data
+    vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
+    return builder.bitcast(builder.gep(memory, [at]), vector.as_pointer())
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
+
+
+def _scaling(accumulate: bool) -> Any:
+    def define(typing: Any, target: Any, to: Any, weight: Any, source: Any, at: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            out = _vector_at(context, builder, target, args[0], args[1], CHANNELS)
+            values = _vector_at(context, builder, source, args[3], args[4], CHANNELS)
+            values = builder.load(values, align=1)
+            factor = builder.insert_element(values, args[2], ir.IntType(32)(0))
+            factor = _shuffle(builder, factor, factor, [0] * CHANNELS)
+            values = builder.fmul(factor, values, flags=("contract",))
+            if accumulate:
+                values = builder.fadd(builder.load(out, align=1), values, flags=("contract",))
+            builder.store(values, out, align=1)
+
+        return types.void(target, types.int64, target.dtype, source, types.int64), build
+
+    return intrinsic(define)
+
+
+# ``target[to : to + 32] = weight * source[at : at + 32]``, and the same with ``+=``.
+set_scaled, add_scaled = _scaling(False), _scaling(True)
+
+
+@intrinsic
+def transpose_tile(
+    typing: Any, target: Any, to: Any, to_step: Any, source: Any, at: Any, step: Any
+) -> Any:
+    """``target[to + j * to_step + i] = source[at + i * step + j]``, for i and j below 8."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def row(kind: Any, memory: Any, start: Any, stride: Any, i: int) -> Any:
+            offset = builder.add(start, builder.mul(stride, stride.type(i)))
+            return _vector_at(context, builder, kind, memory, offset, TILE)
+
+        rows = [builder.load(row(source, *args[3:], i), align=1) for i in range(TILE)]
+        for bit in (1, 2, 4):  # swaps that bit of the row's number with that of the column's
+            rows = [
+                _shuffle(
+                    builder,
+                    rows[i & ~bit],
+                    rows[i | bit],
+                    [(j & ~bit | i & bit) + (TILE if j & bit else 0) for j in range(TILE)],
+                )
+                for i in range(TILE)
+            ]
+        for j, values in enumerate(rows):
+            builder.store(values, row(target, *args[:3], j), align=1)
+
+    index = types.int64
+    return types.void(target, index, index, source, index, index), build
