@@ -44,10 +44,12 @@ def overlap(a, b, metric="iou", aligned=False, offset=0, ndim=2):
     iou = divide(shared, union)
     if metric == "iou":
         return iou
-    hull = np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2]) + offset
+    hull = (
+        np.maximum(a[..., ndim:], b[..., ndim:]) - np.minimum(a[..., :ndim], b[..., :ndim]) + offset
+    )
     if metric == "giou":
         return iou - divide(hull.prod(-1) - union, hull.prod(-1))
-    apart = (a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2
+    apart = (a[..., :ndim] + a[..., ndim:] - b[..., :ndim] - b[..., ndim:]) / 2
     diou = iou - divide((apart**2).sum(-1), (hull**2).sum(-1))
     if metric == "diou":
         return diou

@@ -19,6 +19,12 @@ def smooth_hinge(p, t, gamma=1.0):
     return np.select([z >= 1, z <= 1 - gamma], [0, 1 - z - gamma / 2], (1 - z) ** 2 / (2 * gamma))
 
 
+def focal(p, t, alpha=0.25, gamma=2.0):
+    right = special.expit(p) * t + special.expit(-p) * (1 - t)
+    balance = 1 if alpha is None else alpha * t + (1 - alpha) * (1 - t)
+    return balance * (1 - right) ** gamma * (np.logaddexp(0, p) - t * p)
+
+
 POINTWISE = {
     "squared_error": lambda p, t: (p - t) ** 2,
     "huber": lambda p, t, delta=1.0: special.huber(delta, p - t),
@@ -103,6 +109,8 @@ CASES = [
         row(name, f, pairs(name), (0,) if "hinge" in name else (0, 1))
         for name, f in POINTWISE.items()
     ),
+    row("sigmoid_focal", focal, pairs("", True), (0, 1, 2)),
+    row("sigmoid_focal", focal, pairs(""), (0, 1), "any power", alpha=None, gamma=1.5),
     row("huber", POINTWISE["huber"], pairs("", True), (0, 1, 2), "weighted", delta=0.5),
     row(
         "smooth_hinge",

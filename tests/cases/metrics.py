@@ -46,3 +46,4 @@ CASES = [
         empty=lambda rng: (np.zeros((0, 5)),),
     ),
 ]
+TESTED_IN = {"metrics.MeanAveragePrecision": "metrics/test_detection.py"}

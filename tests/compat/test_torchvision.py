@@ -5,12 +5,14 @@ import jitops as jo
 from jitops.compat import torchvision as ops
 from tests.boxes.reference import REAL_SETS, detections, torchvision_results
 from tests.compat.torchvision_calls import METRICS, THRESHOLDS, small_calls
+from tests.compat.torchvision_detection_calls import detection_calls
 
 CALLS = small_calls()
 
 
 def test_every_function_is_recorded():
-    assert {call[0] for call in CALLS.values()} == set(ops.__all__)
+    calls = [*CALLS.values(), *detection_calls().values()]
+    assert {call[0] for call in calls} == set(ops.__all__)
 
 
 @pytest.mark.parametrize("key", CALLS)

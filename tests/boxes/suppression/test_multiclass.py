@@ -102,3 +102,37 @@ def test_bad_input(rng):
         jo.multiclass_nms(boxes, scores, 0.5, score_threshold=0, max_output=None)
     with pytest.raises(MemoryError, match="would take"):
         jo.multiclass_nms(boxes, scores, 0.5, score_threshold=0, max_output=10**13)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"multi_label": False},
+        {"pre_nms_top_k": 7},
+        {"max_per_class": 2},
+        {"multi_label": False, "pre_nms_top_k": 9, "max_per_class": 1, "class_agnostic": True},
+        {"pre_nms_top_k": 0, "max_per_class": 1},
+        {"max_per_class": 0},
+    ],
+    ids=str,
+)
+def test_limits_on_candidates_and_classes(device, rng, options):
+    n = 12 if device.simulated else 200
+    scores = (rng.integers(12, size=(2, n, 3)) / 16 + [0.25, 0, 0]).astype(np.float32)
+    boxes = reference.scene(rng, 6 * n, 20, np.float32)[0].reshape(2, n, 3, 4)
+    boxes[0, :3, 0, 0] = scores[1, :3, 0] = np.nan
+    options = {"score_threshold": 0.3, "max_output": 5, "check": False, **options}
+    for given in (boxes, boxes[:, :, 0]):
+        got = device.call(jo.multiclass_nms, given, scores, 0.5, **options)
+        np.testing.assert_equal(got, reference.multiclass_nms(given, scores, 0.5, **options))
+
+
+def test_one_label_for_each_box():
+    args, options = (
+        ([[[0, 0, 1, 1]]], [[[0.9, 0.6]]], 0.5),
+        {"score_threshold": 0.25, "max_output": 2},
+    )
+    assert jo.multiclass_nms(*args, **options)[2].tolist() == [[0, 1]]
+    assert jo.multiclass_nms(*args, **options, multi_label=False)[2].tolist() == [[0, -1]]
+    with pytest.raises(ValueError, match="max_per_class must be at least 0"):
+        jo.multiclass_nms(*args, **options, max_per_class=-1)

@@ -136,3 +136,9 @@ def test_the_dtypes_of_a_fusion_do_not_depend_on_the_scores(device):
         scores, classes = [np.float32([0.9]), np.float64([second])], [np.int8([1]), np.int64([1])]
         fused = device.call(jo.fuse_boxes, boxes, scores, classes, score_threshold=0.5)
         assert [x.dtype for x in fused] == [np.float64, np.float64, np.int64]
+
+
+def test_a_fused_score_is_at_most_its_best_member(device):
+    boxes = [np.array([[0.0, 0, 9, 9]] * 2), np.array([[50.0, 50, 60, 60]])]
+    lists = boxes, [np.array([0.9, 0.9]), np.array([0.8])], [np.zeros(2, int), np.zeros(1, int)]
+    assert device.call(jo.fuse_boxes, *lists, weights=[3, 1])[1] == pytest.approx([0.9, 0.2])
