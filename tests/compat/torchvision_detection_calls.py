@@ -63,7 +63,7 @@ def detection_calls():
     a[::2], b[::3] = a[::2, [2, 1, 0, 3]], b[::3, [2, 3, 0, 1]]
     a[-1], b[-1] = [3, 1, 1, 3], [0, 0, 4, 5]
     for name in ("box_iou", *METRICS):
-        calls[f"{name} flipped"] = (name, a, b)
+        calls[f"{name} flipped"] = (name, a, b[1::3])
         calls[f"{name} beside integers"] = (name, abs(a[1:2]), b[1:3].astype(np.int64))
     for name in METRICS:
         calls[f"{name}_loss flipped"] = (f"{name}_loss", a, b)

@@ -29,3 +29,11 @@ def test_second_order_at_a_logit_of_0():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
         focal([0.0], [1], **options)
+
+
+@pytest.mark.parametrize("gamma", [0, 2])
+def test_nan_spreads_unless_its_weight_is_zero(gamma):
+    x, t = np.float32([0, np.nan]), np.float32([1, 1])
+    assert np.isnan(focal(x, t, gamma=gamma)) and np.isnan(focal(t, x, gamma=gamma))
+    value, slope = jo.value_and_grad(focal)(x, t, gamma=gamma, weights=np.float32([2, 0]))
+    assert value == pytest.approx(np.log(2) / 4 / 2**gamma) and slope[1] == 0

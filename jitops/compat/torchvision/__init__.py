@@ -1,7 +1,7 @@
 """The box functions, RoIAlign and the detection losses of ``torchvision.ops``, for any array.
 
 As there, a box with flipped corners overlaps nothing and has a negative size, and rotated formats
-are in degrees, anticlockwise. The differences are that 0 / 0 is 0, integers do not wrap, classes
+are in degrees, anticlockwise. The differences are that x / 0 is 0, integers do not wrap, classes
 are compared and never added to coordinates, and bad input raises: NaN or a threshold outside
 [0, 1] in the suppression, and in the pooling a box that is not finite or an index out of range.
 """
