@@ -20,8 +20,8 @@ from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, m
 from jitops.dask.graph import Graph
 from jitops.dask.merges import finished
 from jitops.dask.tables import Table
+from jitops.regions.checks import check_labels
 from jitops.regions.measure.painting import paint
-from jitops.regions.measure.properties import check_labels
 from jitops.regions.measure.runs import runs_of
 from jitops.regions.measure.slots import exact_ids, places_in
 

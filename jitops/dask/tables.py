@@ -26,9 +26,10 @@ from jitops.dask.merges import (
     moments_from,
     position_of,
 )
+from jitops.regions.checks import check_labels
 from jitops.regions.measure import geometry, intensity
 from jitops.regions.measure.painting import paint
-from jitops.regions.measure.properties import check_labels, measure
+from jitops.regions.measure.properties import measure
 from jitops.regions.measure.runs import Runs, runs_of
 
 Table = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Connected regions of images and volumes: labeling, measuring and cleaning."""
+"""Regions of images and volumes: finding, splitting, cleaning, measuring and comparing them."""
 
 from jitops.regions.cleanup import (
     clear_border,
@@ -7,16 +7,36 @@ from jitops.regions.cleanup import (
     relabel,
     remove_small_regions,
 )
+from jitops.regions.distance.transform import distance_transform, expand_labels
+from jitops.regions.filters.boundaries import find_boundaries
+from jitops.regions.filters.maxima import local_maxima
+from jitops.regions.filters.morphology import closing, dilate, erode, opening
+from jitops.regions.flooding.basins import watershed
 from jitops.regions.labeling.components import label
+from jitops.regions.mapping import keep_labels, remap
 from jitops.regions.measure.properties import find_objects, region_stats
+from jitops.regions.pairs.tables import contacts, label_overlap
 
 __all__ = [
     "clear_border",
+    "closing",
+    "contacts",
+    "dilate",
+    "distance_transform",
+    "erode",
+    "expand_labels",
     "fill_holes",
+    "find_boundaries",
     "find_objects",
+    "keep_labels",
     "keep_largest_regions",
     "label",
+    "label_overlap",
+    "local_maxima",
+    "opening",
     "region_stats",
     "relabel",
+    "remap",
     "remove_small_regions",
+    "watershed",
 ]

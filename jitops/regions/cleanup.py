@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,19 +13,34 @@ from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.calls.results import (
-    Count,
-    Spec,
-)
+from jitops._core.calls.results import Count, Spec
 from jitops._core.checks import as_axes, as_int, as_real
 from jitops.regions.bits.source import runs_backwards
+from jitops.regions.checks import check_labels, warn_of_mask
+from jitops.regions.grid.frames import as_mask, frame_of
 from jitops.regions.labeling.components import label_images
 from jitops.regions.labeling.links import rank_of, steps_within
 from jitops.regions.labeling.numbering import dtype_for, look_up
 from jitops.regions.measure.geometry import areas, border_contacts
 from jitops.regions.measure.painting import paint
-from jitops.regions.measure.properties import check_labels
-from jitops.regions.measure.runs import runs_of
+from jitops.regions.measure.runs import Runs, runs_of, split_by_image
+
+
+def _regions(labels: Array) -> Runs:
+    runs = runs_of(check_labels(labels))
+    warn_of_mask(runs.ids)
+    return runs
+
+
+def _keep(labels: Array, axes: Any, choose: Callable[[Array, Array], Array]) -> Array:
+    """Keep the regions for which ``choose(areas, images)`` is true. One image has None."""
+    if axes is None:
+        runs = _regions(labels)
+        return paint(runs, runs.ids * choose(areas(runs), None))
+    frame = frame_of(labels := check_labels(labels), axes)
+    runs = _regions(frame.flat(labels).reshape(frame.images, math.prod(frame.shape)))
+    runs, images = split_by_image(runs)
+    return frame.restore(paint(runs, runs.ids * choose(areas(runs), images)))
 
 
 @op(
@@ -51,14 +68,16 @@ def relabel(labels: Array) -> tuple[Array, Array]:
     >>> jo.relabel(np.array([90, 0, 5, 90]))
     (array([2, 0, 1, 2], dtype=int32), array([ 5, 90]))
     """
-    runs = runs_of(check_labels(labels))
+    runs = _regions(labels)
     count = runs.ids.size
     numbers = array_module(labels).arange(1, count + 1, dtype=dtype_for(count, None))
     return paint(runs, numbers), runs.ids
 
 
 @op(labels=Role.CONSTANT, results=lambda labels: labels)
-def remove_small_regions(labels: Array, min_size: float) -> Array:
+def remove_small_regions(
+    labels: Array, min_size: float, *, axes: int | Sequence[int] | None = None
+) -> Array:
     """Set to 0 every label that has fewer than `min_size` elements.
 
     The others keep their values. It waits for the GPU.
@@ -68,6 +87,8 @@ def remove_small_regions(labels: Array, min_size: float) -> Array:
     labels : array of integers
     min_size : number
         A region of exactly this size stays.
+    axes : int or sequence of int, optional
+        The spatial axes. The others are a batch, whose images are cleaned each on its own.
 
     Examples
     --------
@@ -75,12 +96,13 @@ def remove_small_regions(labels: Array, min_size: float) -> Array:
     array([4, 4, 0, 0, 2, 2, 2])
     """
     min_size = as_real("min_size", min_size, 0)
-    runs = runs_of(check_labels(labels))
-    return paint(runs, runs.ids * (areas(runs) >= min_size))
+    return _keep(labels, axes, lambda sizes, _: sizes >= min_size)
 
 
 @op(labels=Role.CONSTANT, results=lambda labels: labels)
-def keep_largest_regions(labels: Array, k: int = 1) -> Array:
+def keep_largest_regions(
+    labels: Array, k: int = 1, *, axes: int | Sequence[int] | None = None
+) -> Array:
     """Set to 0 all but the `k` labels with the most elements.
 
     Those keep their values. Among equal sizes the lower label stays. It waits for the GPU.
@@ -89,6 +111,8 @@ def keep_largest_regions(labels: Array, k: int = 1) -> Array:
     ----------
     labels : array of integers
     k : int
+    axes : int or sequence of int, optional
+        The spatial axes. The others are a batch, and `k` labels stay in each image.
 
     Examples
     --------
@@ -96,15 +120,23 @@ def keep_largest_regions(labels: Array, k: int = 1) -> Array:
     array([0, 0, 0, 0, 2, 2, 2])
     """
     k, xp = as_int("k", k, minimum=0), array_module(labels)
-    runs = runs_of(check_labels(labels))
-    largest = best_first(areas(runs))[:k]
-    values = xp.zeros(len(runs.ids), runs.ids.dtype)
-    values[largest] = runs.ids[largest]
-    return paint(runs, values)
+
+    def largest(sizes: Array, images: Array) -> Array:
+        order, chosen = best_first(sizes), xp.zeros(len(sizes), np.bool_)
+        if images is None:
+            chosen[order[:k]] = True
+        else:  # slots are sorted by image, so each image's ranking takes the place of its slots
+            order = order[xp.argsort(images[order], kind="stable")]
+            chosen[order] = xp.arange(len(order)) - xp.searchsorted(images, images) < k
+        return chosen
+
+    return _keep(labels, axes, largest)
 
 
 @op(labels=Role.CONSTANT, results=lambda labels: labels)
-def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> Array:
+def clear_border(
+    labels: Array, *, axes: int | Sequence[int] | None = None, margin: int = 0
+) -> Array:
     """Set to 0 every label that occurs on the border of the image.
 
     The others keep their values. It waits for the GPU.
@@ -114,33 +146,42 @@ def clear_border(labels: Array, *, axes: int | Sequence[int] | None = None) -> A
     labels : array of integers
     axes : int or sequence of int, optional
         The axes whose two ends count as border; by default all. ``(1, 2)`` spares the regions
-        that only touch the top or bottom slice of a stack.
+        that only touch the top or bottom slice of a stack. A label is one region throughout,
+        so number a batch with ``label(unique=True)``.
+    margin : int
+        The border is the outer ``margin + 1`` layers.
 
     Examples
     --------
     >>> jo.clear_border(np.array([1, 1, 0, 2, 0, 3]))
     array([0, 0, 0, 2, 0, 0])
     """
-    chosen = as_axes(axes, labels.ndim, "axes")
-    runs = runs_of(check_labels(labels))
-    return paint(runs, runs.ids * np.logical_not(border_contacts(runs, chosen)))
+    chosen, margin = as_axes(axes, labels.ndim, "axes"), as_int("margin", margin, minimum=0)
+    runs = _regions(labels)
+    return paint(runs, runs.ids * np.logical_not(border_contacts(runs, chosen, margin)))
 
 
-def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...]) -> Array:
+def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...], max_size: float) -> Array:
     ndim = gaps.ndim
     neighbours = rank if len(axes) == ndim else steps_within(rank, axes, ndim)
-    parts, count = label_images(gaps, 0, neighbours, (False,) * ndim, False, 0, None, None)
+    parts, count = label_images(gaps, 0, neighbours, (False,) * ndim, False, 0, None, None, False)
     enclosed = filled(gaps, (count.item() + 1,), True, np.bool_)
     for axis in axes:
         ends = slice(None, None, max(gaps.shape[axis] - 1, 1))
         enclosed[parts[(slice(None),) * axis + (ends,)]] = False
+    if max_size < gaps.size:
+        enclosed[1:] &= areas(runs_of(parts)) <= max_size
     enclosed[0] = True
     return look_up(enclosed, parts, array_module(gaps).empty(gaps.shape, np.bool_))
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=lambda mask: Spec(mask.shape, np.bool_))
+@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
 def fill_holes(
-    mask: Array, *, connectivity: int | None = None, axes: int | Sequence[int] | None = None
+    mask: Array,
+    *,
+    connectivity: int | None = None,
+    axes: int | Sequence[int] | None = None,
+    max_size: float | None = None,
 ) -> Array:
     """Fill the parts of the background that are not connected to the border.
 
@@ -154,6 +195,8 @@ def fill_holes(
         Of the background, as in `label`. The default, 1, lets nothing escape through a corner.
     axes : int or sequence of int, optional
         The spatial axes; by default all. ``(1, 2)`` fills each slice of a stack on its own.
+    max_size : number, optional
+        Fill only the holes of at most so many elements.
 
     Returns
     -------
@@ -166,8 +209,9 @@ def fill_holes(
     """
     chosen = as_axes(axes, mask.ndim, "axes")
     rank = rank_of(connectivity, len(chosen))
+    most = math.inf if max_size is None else as_real("max_size", max_size, 0)
     if not mask.size or not chosen:
         return mask.astype(np.bool_)
     if runs_backwards(gaps := mask == 0):  # any numbering will do, so work in the memory's order
-        return _without_holes(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen)).T
-    return _without_holes(gaps, rank, chosen)
+        return _without_holes(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen), most).T
+    return _without_holes(gaps, rank, chosen, most)

@@ -1,5 +1,7 @@
 """Slow, obvious versions of the region ops, and images that are hard to label."""
 
+import collections
+import heapq
 import itertools
 
 import numpy as np
@@ -91,3 +93,104 @@ def region_stats(labels, image=None, properties=None, index=None, spacing=None):
         rows.append(row if present else {name: _absent(name) for name in row})
     names = [name for name in rows[0] if name.partition("-")[0] in properties]
     return {"label": ids} | {name: np.array([row[name] for row in rows])[:-1] for name in names}
+
+
+def nuclei(rng, shape, share=0.5):
+    """A mask of smooth shapes."""
+    field = ndimage.gaussian_filter(rng.random(shape), 1.2)
+    return field > np.quantile(field, 1 - share)
+
+
+def patches(rng, shape, count=5):
+    """Regions that touch, come in pieces and have holes, with some background."""
+    fields = [ndimage.gaussian_filter(rng.random(shape), 1.2) for _ in range(count + 1)]
+    return np.argmax(fields, 0).astype(np.int32)
+
+
+def each_image(function, axes, *arrays):
+    """`function` of each image of a batch, whose spatial axes are `axes` in that order."""
+    last = range(-len(axes), 0)
+    stacks = [np.moveaxis(x, axes, last) for x in arrays]
+    batch = stacks[0].shape[: -len(axes)]
+    results = np.array([function(*(x[at] for x in stacks)) for at in np.ndindex(batch)])
+    return np.moveaxis(results.reshape(stacks[0].shape), last, axes)
+
+
+def distances(image, spacing=None, by_value=False):
+    """From every element to every other."""
+    points = np.argwhere(np.ones(image.shape)) * (1 if spacing is None else np.array(spacing))
+    gaps, flat = np.linalg.norm(points[:, None] - points, axis=-1), image.ravel()
+    targets = flat[:, None] != flat if by_value else flat == 0
+    found = np.where(targets, gaps, np.inf).min(1, initial=np.inf)
+    return np.where(flat != 0, found, 0).reshape(image.shape)
+
+
+def dilate(mask, radius=1, spacing=None):
+    return distances(mask == 0, spacing) <= radius
+
+
+def erode(mask, radius=1, spacing=None):
+    return distances(mask, spacing) > radius
+
+
+def local_maxima(image, min_distance=1, threshold=None, mask=None):
+    found, reach = np.zeros(image.shape, bool), np.broadcast_to(min_distance, image.ndim)
+    mask = np.ones(image.shape, bool) if mask is None else mask != 0
+    for at in np.ndindex(image.shape):
+        box = tuple(slice(max(k - r, 0), k + r + 1) for k, r in zip(at, reach, strict=True))
+        high = image[at] == image[at] if threshold is None else image[at] > threshold
+        found[at] = mask[at] and high and not (image[box][mask[box]] > image[at]).any()
+    return found
+
+
+def _neighbours(at, shape, connectivity):
+    for step in itertools.product((-1, 0, 1), repeat=len(shape)):
+        other = tuple(k + s for k, s in zip(at, step, strict=True))
+        inside = all(0 <= k < n for k, n in zip(other, shape, strict=True))
+        if inside and 0 < sum(map(abs, step)) <= connectivity:
+            yield other, step
+
+
+def watershed(image, markers, mask=None, connectivity=1):
+    """One queue, in the order of level, steps and label. The first to reach an element takes it."""
+    mask = np.ones(image.shape, bool) if mask is None else mask != 0
+    labels = markers * mask
+    queue = [
+        (image[at].item(), 0, labels[at].item(), at) for at in zip(*labels.nonzero(), strict=True)
+    ]
+    heapq.heapify(queue)
+    while queue:
+        level, steps, label, at = heapq.heappop(queue)
+        for other, _ in _neighbours(at, image.shape, connectivity):
+            if mask[other] and not labels[other]:
+                labels[other], own = label, image[other].item()
+                time = (own, 0) if own > level else (level, steps + 1)
+                heapq.heappush(queue, (*time, label, other))
+    return labels
+
+
+def _table(rows, **dtypes):
+    return {
+        name: np.array([row[k] for row in rows], dtype)
+        for k, (name, dtype) in enumerate(dtypes.items())
+    }
+
+
+def label_overlap(a, b):
+    shared = collections.Counter(zip(a.ravel().tolist(), b.ravel().tolist(), strict=True))
+    rows = [
+        (x, y, n, n / ((a == x) | (b == y)).sum())
+        for (x, y), n in sorted(shared.items())
+        if x and y
+    ]
+    return _table(rows, a=a.dtype, b=b.dtype, area=np.int64, iou=np.float64)
+
+
+def contacts(labels, connectivity=1, spacing=None):
+    found = collections.Counter()
+    for at in np.ndindex(labels.shape):
+        for other, step in _neighbours(at, labels.shape, connectivity):
+            if 0 != (a := labels[at].item()) < (b := labels[other].item()) != 0:
+                found[a, b] += 1 if spacing is None else np.prod(np.where(step, 1, spacing))
+    rows = [(*pair, area) for pair, area in sorted(found.items())]
+    return _table(rows, a=labels.dtype, b=labels.dtype, area=float if spacing else np.int64)

@@ -17,9 +17,10 @@ from jitops._core.calls.results import (
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_int
 from jitops.regions.bits.source import as_background
+from jitops.regions.checks import check_labels
 from jitops.regions.labeling.numbering import capacity
 from jitops.regions.measure.painting import grouped
-from jitops.regions.measure.properties import check_labels, slices_of
+from jitops.regions.measure.properties import slices_of
 from jitops.regions.measure.runs import runs_of
 
 

@@ -112,3 +112,16 @@ def paint_eight(
 
     index = types.int64
     return types.void(out, index, table, index, spreads, index, index), build
+
+
+@intrinsic
+def store_bits(typing: Any, out: Any, at: Any, word: Any) -> Any:
+    """``out[at + k] = word >> k & 1``, for k < 64."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, out, args[0], args[1], 64)
+        bits = builder.bitcast(args[2], ir.VectorType(ir.IntType(1), 64))
+        wide = ir.VectorType(context.get_data_type(out.dtype), 64)
+        builder.store(builder.zext(bits, wide), address, align=1)
+
+    return types.void(out, types.int64, types.uint64), build

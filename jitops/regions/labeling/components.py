@@ -14,10 +14,7 @@ from jitops._core.arrays.layout import may_overlap
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.calls.results import (
-    Spec,
-    reduced,
-)
+from jitops._core.calls.results import Spec, reduced
 from jitops._core.calls.transfer import after_reading, to_host
 from jitops._core.checks import as_axes, as_axis, as_bool
 from jitops.regions.bits.source import as_background, runs_backwards, source_of
@@ -39,6 +36,7 @@ def label_images(
     background: float | None,
     dtype: np.dtype[Any] | None,
     out: Array,
+    unique: bool,
 ) -> tuple[Array, Array]:
     """Label a stack whose first `batch` axes count images, in `out` where its layout allows."""
     order = None
@@ -56,6 +54,7 @@ def label_images(
         dtype,
         _flat(out),
         shape[batch:] if order else None,
+        unique,
     )
     labels = flat.reshape(shape)
     return labels.transpose(order) if order else labels, counts
@@ -63,9 +62,9 @@ def label_images(
 
 @label_images.defcuda
 def _label_images_cuda(stack: Array, batch: int, *options: Any) -> tuple[Array, Array]:
-    neighbours, wrap, by_value, background, dtype, out = options
+    neighbours, wrap, by_value, background, dtype, out, unique = options
     source, plan = source_of(stack, background), plan_for(stack.shape, batch, neighbours, wrap)
-    flat, counts = label_cuda.label_stack(source, plan, by_value, dtype, _flat(out))
+    flat, counts = label_cuda.label_stack(source, plan, by_value, dtype, _flat(out), unique)
     return flat.reshape(stack.shape), counts
 
 
@@ -118,6 +117,7 @@ def label(
     axes: int | Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     out: Array = None,
+    unique: bool = False,
 ) -> tuple[Array, Any]:
     """Give each connected region of an image its own number.
 
@@ -148,6 +148,9 @@ def label(
         Of the labels. The default is int32, or int64 if the count needs it.
     out : array, optional
         An integer array of the image's shape to write to. It may be memory-mapped, or `image`.
+    unique : bool
+        With `axes`, number on from one image to the next, in C order of the batch, so that every
+        other op can take the batch whole. The counts are still those of each image.
 
     Returns
     -------
@@ -185,6 +188,7 @@ def label(
     # The foreground of a mask has one value, unless nothing is background.
     by_value = as_bool("by_value", by_value) and not (image.dtype == "?" and background in (0, 1))
     wanted = None if dtype is None and out is None else _dtype_of(dtype, out, image.shape)
+    unique = as_bool("unique", unique)
 
     stack, target, batch = image, out, image.ndim - ndim
     if spatial is not None:
@@ -196,7 +200,7 @@ def label(
         stack, target = image.transpose(order), None if out is None else out.transpose(order)
     if image.size:
         labels, counts = label_images(
-            stack, batch, neighbours, wraps, by_value, background, wanted, target
+            stack, batch, neighbours, wraps, by_value, background, wanted, target, unique
         )
     else:
         xp = array_module(image)

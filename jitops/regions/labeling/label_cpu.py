@@ -178,17 +178,17 @@ def _number_runs(parent: Any, lo: int, hi: int, count: int) -> int:
 
 
 @rule(inline=False)
-def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any) -> int:
-    """Replace each run's parent by its label; return the highest count of an image."""
-    done, highest = 0, 0
+def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any, unique: bool) -> int:
+    """Replace each run's parent by its label; return the highest label."""
+    done, highest = 0, I64(0)
     for image in range(counts.size):
         end = runs
         if image + 1 < counts.size:
             end = I64(_runs_before(planes, (image + 1) * (size // counts.size)))
-        count = I64(0)
+        count = first = highest if unique else I64(0)
         for run in range(done + 1, end + 1, 64):
             count = _number_runs(parent, run, min(run + 64, end + 1), count)
-        counts[image], highest, done = count, max(highest, count), end
+        counts[image], highest, done = count - first, max(highest, count), end
     return highest
 
 
@@ -215,13 +215,13 @@ _join_strip, _number_all, _paint_strip = over_strips(_join), kernel(_number), ov
 
 @kernel
 def _label_alone(
-    planes: Any, parent: Any, row: int, links: Any, values: Any, out: Any, counts: Any
+    planes: Any, parent: Any, row: int, links: Any, values: Any, out: Any, counts: Any, unique: bool
 ) -> None:
     """The three steps in one call, which is most of the cost of a small image."""
     zero = I64(0)  # a literal would get builds of its own
     words, runs = len(planes) - 1, parent.size - _OVERREAD
     _join(zero, words, zero, runs, words < 0, planes, parent, row, links, values)
-    _number(planes, parent, runs, out.size, counts)
+    _number(planes, parent, runs, out.size, counts, unique)
     _paint(zero, words, zero, runs, planes, parent, out)
 
 
@@ -236,6 +236,7 @@ def label_stack(
     dtype: np.dtype[Any] | None,
     out: np.ndarray | None,
     reversed_shape: tuple[int, ...] | None,
+    unique: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Flat labels, in `out` if given, and each image's count.
 
@@ -250,14 +251,16 @@ def label_stack(
     forest = (planes, table, row, links, values if by_value else None)
     if len(strips) == 2 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
         out = np.empty(size, np.int32)
-        _label_alone(*forest, out, counts)
+        _label_alone(*forest, out, counts, unique)
         return out, counts
     in_strips(_join_strip, strips, False, *forest)
     _join_strip(1, len(strips) - 1, strips, True, *forest)  # the seams, one after another
-    highest = _number_all(planes, table, runs, size, counts[:1] if reversed_shape else counts)
+    counted = counts[:1] if reversed_shape else counts
+    highest = _number_all(planes, table, runs, size, counted, unique)
     if reversed_shape:
-        reorder(planes, table[: runs + 1], highest, reversed_shape, _index_dtype(size), counts)
-        highest = int(counts.max())
+        labels = table[: runs + 1]
+        reorder(planes, labels, highest, reversed_shape, _index_dtype(size), counts, unique)
+        highest = highest if unique else int(counts.max())
     dtype = dtype_for(highest, dtype)
     if out is None:
         out = np.empty(size, dtype)

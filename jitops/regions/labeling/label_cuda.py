@@ -283,7 +283,12 @@ def _in_parts(links: bytes, width: int) -> list[tuple[int, ...]]:
 
 
 def label_stack(
-    source: Source, plan: Plan, by_value: bool, dtype: np.dtype[Any] | None, out: Array
+    source: Source,
+    plan: Plan,
+    by_value: bool,
+    dtype: np.dtype[Any] | None,
+    out: Array,
+    unique: bool,
 ) -> tuple[Array, Array]:
     """Flat labels, in `out` if given, and each image's count."""
     values = source[0]
@@ -307,7 +312,8 @@ def label_stack(
     else:
         counts = xp.empty(plan.images, np.int64)
         _count_images.cover(counts.size, planes, counts, size, words, shift)
-    dtype = dtype_for(size if size <= capacity(dtype) else int(counts.max()), dtype)
+    size, highest = (total, counts.sum) if unique else (size, counts.max)
+    dtype = dtype_for(size if size <= capacity(dtype) else int(highest()), dtype)
     if out is None:
         out = parent.view(dtype) if dtype.itemsize == parent.itemsize else xp.empty(total, dtype)
     bits = out.view(UNSIGNED[dtype.itemsize])

@@ -36,8 +36,8 @@ def _find_firsts(planes: Any, table: Any, shape: Any, firsts: Any) -> None:
 
 
 @kernel
-def _rank_firsts(firsts: Any, marks: Any, ranks: Any, size: int, counts: Any) -> None:
-    """Replace each position by its rank in its image. A bitmap sorts them in linear time."""
+def _rank_firsts(firsts: Any, marks: Any, ranks: Any, size: int, counts: Any, unique: bool) -> None:
+    """Replace each position by its rank, in its image unless `unique`. A bitmap sorts them."""
     for region in range(1, firsts.size):
         marks[U(firsts[region]) >> U(6)] |= ONE << (U(firsts[region]) & U(63))
     for word in range(1, marks.size):
@@ -46,9 +46,10 @@ def _rank_firsts(firsts: Any, marks: Any, ranks: Any, size: int, counts: Any) ->
     for image in range(counts.size):
         end = (image + 1) * size
         last = I64(ranks[end >> 6]) + popcount(marks[end >> 6] & low_bits(end & 63))
+        first = 0 if unique else done
         for region in range(done + 1, last + 1):
             word, bit = U(firsts[region]) >> U(6), I64(firsts[region]) & 63
-            firsts[region] = I64(ranks[word]) + popcount(marks[word] & low_bits(bit + 1)) - done
+            firsts[region] = I64(ranks[word]) + popcount(marks[word] & low_bits(bit + 1)) - first
         counts[image], done = last - done, last
 
 
@@ -59,14 +60,15 @@ def reorder(
     shape: tuple[int, ...],
     position_dtype: Any,
     counts: np.ndarray,
+    unique: bool,
 ) -> None:
     """Renumber the runs' labels in `table` for the transposes of the images, which have `shape`.
 
-    The labels come numbered through the whole stack, and leave numbered from 1 in each image.
+    The labels come numbered through the whole stack. Unless `unique`, each image's then start at 1.
     """
     size, labels = math.prod(shape), table[1:]
     firsts = np.full(regions + 1, size * counts.size, position_dtype)
     _find_firsts(planes, table, np.array([n for n in shape if n > 1] or [1]), firsts)
     marks = np.zeros(len(planes), U)
-    _rank_firsts(firsts, marks, np.zeros(marks.size, position_dtype), size, counts)
+    _rank_firsts(firsts, marks, np.zeros(marks.size, position_dtype), size, counts, unique)
     look_up(firsts, labels, labels)

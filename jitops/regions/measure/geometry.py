@@ -36,6 +36,11 @@ def coordinates_of(positions: Array, shape: tuple[int, ...]) -> list[Array]:
     return coordinates[::-1]
 
 
+def batch_columns(images: Array, batch: tuple[int, ...]) -> dict[str, Array]:
+    """The columns of a table that say where in a `batch` each of the numbered `images` is."""
+    return {f"batch-{k}": column for k, column in enumerate(coordinates_of(images, batch))}
+
+
 def _area_step(add: Any, lower: Any) -> Any:
     @rule
     def step(
@@ -53,25 +58,25 @@ def areas(runs: Runs) -> Array:
 def _border_step(add: Any, lower: Any) -> Any:
     @rule
     def step(
-        tables: Any, row: int, slot: int, start: int, end: int, data: Any, axes: int, shape: Any
+        tables: Any, row: int, slot: int, start: int, end: int, data: Any, border: Any, shape: Any
     ) -> None:
-        span = end - start
+        span, (axes, margin) = end - start, border
         for axis in range(len(shape) - 1, -1, -1):
             start, at = split(start, shape[axis])
-            if axes >> axis & 1 and (at == 0 or at + span == shape[axis]):
+            if axes >> axis & 1 and (at <= margin or shape[axis] - at - span <= margin):
                 add(tables, row, 0, 1)
             span = 1
 
     return step
 
 
-def border_contacts(runs: Runs, axes: tuple[int, ...]) -> Array:
-    """For each slot, a count that is 0 unless it reaches an end of one of `axes`."""
+def border_contacts(runs: Runs, axes: tuple[int, ...], margin: int) -> Array:
+    """For each slot, a count that is 0 unless it comes within `margin` of an end of `axes`."""
     last, bits = len(runs.shape) - 1, 0
     for axis in axes:
         bits |= 1 << (last - axis if runs.backwards else axis)
-    shape = runs.shape or (1,)
-    table, _ = sweep(_border_step, runs, sums=(1, np.int64), given=as_signed(bits), numbers=shape)
+    shape, border = runs.shape or (1,), (as_signed(bits), margin)
+    table, _ = sweep(_border_step, runs, sums=(1, np.int64), given=border, numbers=shape)
     return table.ravel()
 
 

@@ -15,14 +15,14 @@ from jitops._core.arrays.kinds import Array, array_module, detach
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.calls.results import (
-    Count,
-    Spec,
-)
-from jitops._core.checks import as_positive, one_of, require_integers
+from jitops._core.calls.results import Count, Spec, reduced
+from jitops._core.checks import one_of, require_integers
+from jitops.regions.checks import check_labels, warn_of_mask
+from jitops.regions.grid.frames import frame_of, spacing_of
 from jitops.regions.measure import geometry, intensity
 from jitops.regions.measure.median import medians
-from jitops.regions.measure.runs import Runs, runs_of, runs_of_index
+from jitops.regions.measure.runs import Runs, runs_of, runs_of_index, split_by_image
+from jitops.regions.measure.shapes import NEEDS, check_shapes, shape_columns
 from jitops.regions.measure.slots import exact_ids
 
 _SHAPE_DEFAULTS = ("area", "bbox", "centroid")
@@ -31,17 +31,11 @@ _OF_SHAPE = (*_SHAPE_DEFAULTS, "covariance")
 _OF_IMAGE = (*_IMAGE_DEFAULTS, "median", "argmin", "argmax", "weighted_centroid")
 _NEED_EXTREMES = frozenset({"min", "max", "median", "argmin", "argmax"})
 _ON_REQUEST = frozenset(_OF_IMAGE) - frozenset(_IMAGE_DEFAULTS)
-_PROPERTIES = dict.fromkeys(("label", *_OF_SHAPE, *_OF_IMAGE))
-
-
-def check_labels(labels: Array) -> Array:
-    """`labels`, if they are integers."""
-    if labels.dtype.kind in "iu":
-        return labels
-    if labels.dtype.kind == "b":
-        raise TypeError("labels must hold integers, got dtype bool: label a mask with jitops.label")
-    require_integers("labels", labels)
-    return labels.astype(np.int32)  # an empty list
+ALIASES = {f"intensity_{name}": name for name in ("mean", "std", "min", "max", "median")}
+ALIASES |= {"centroid_weighted": "weighted_centroid"}
+_PROPERTIES = dict.fromkeys(("label", *_OF_SHAPE, "num_pixels", *NEEDS, *_OF_IMAGE, *ALIASES))
+_COORDINATES = {"bbox": (2,), "covariance": (1, 1)}  # how many times each axis of a block has them
+_COORDINATES |= dict.fromkeys(("centroid", "weighted_centroid", "argmin", "argmax"), (1,))
 
 
 def _measure_image(runs: Runs, image: Array, names: Set[str], dtype: Any) -> dict[str, Array]:
@@ -105,20 +99,22 @@ def _names_of(properties: Any, image: Array) -> tuple[str, ...]:
     for name in [properties] if isinstance(properties, str) else properties:
         if one_of("properties", name, _PROPERTIES) != "label":
             names.append(name)
-        if name in _OF_IMAGE and image is None:
+        if ALIASES.get(name, name) in _OF_IMAGE and image is None:
             raise ValueError(f"image must be given for the property {name!r}, got None")
     return tuple(dict.fromkeys(names))
 
 
-def _spacing_of(spacing: Any, ndim: int) -> list[float]:
-    if not isinstance(spacing, tuple | list) and getattr(spacing, "ndim", 0) != 1:
-        return [as_positive("spacing", spacing)] * ndim
-    if len(spacing) != ndim:
-        raise ValueError(f"spacing must be one number or {ndim}, one for each axis, got {spacing}")
-    return [as_positive("spacing", each) for each in spacing]
+def _drop_first_axis(found: dict[str, Array], ndim: int) -> None:
+    """Keep the coordinates along the last `ndim` axes, where one more counts the images."""
+    for name in _COORDINATES.keys() & found.keys():
+        (columns, slots), axes = found[name].shape, _COORDINATES[name]
+        sizes = [n for times in axes for n in (times, ndim + 1)]
+        block = found[name].reshape(*sizes, columns // math.prod(sizes), slots)
+        block = block[(slice(None), slice(1, None)) * len(axes)]
+        found[name] = block.reshape(math.prod(block.shape[:-1]), slots)
 
 
-def _in_units(found: dict[str, Array], spacing: list[float], channels: int) -> None:
+def _in_units(found: dict[str, Array], spacing: tuple[float, ...], channels: int) -> None:
     for name, factors in (
         ("area", [math.prod(spacing, start=1.0)]),
         ("centroid", spacing),
@@ -134,16 +130,13 @@ def _headings(
     names: tuple[str, ...], ndim: int, channels: tuple[int, ...]
 ) -> list[tuple[str, str, int]]:
     """For each column: its heading, its property, and its place in that property's block."""
-    axes: dict[str, tuple[int, ...]]
-    axes = dict.fromkeys(("centroid", "weighted_centroid", "argmin", "argmax"), (ndim,))
-    axes |= {"bbox": (2 * ndim,), "covariance": (ndim, ndim)}
-    return [
-        ("-".join([name, *map(str, index)]), name, place)
-        for name in names
-        for place, index in enumerate(
-            np.ndindex(*axes.get(name, ()), *(channels if name in _OF_IMAGE else ()))
-        )
-    ]
+    headings = []
+    for asked in names:
+        name = ALIASES.get(asked, asked)
+        sizes = [times * ndim for times in _COORDINATES.get(name, ())]
+        for place, index in enumerate(np.ndindex(*sizes, *(channels if name in _OF_IMAGE else ()))):
+            headings.append(("-".join([asked, *map(str, index)]), name, place))
+    return headings
 
 
 class _HalfColumns(dict[str, str]):
@@ -153,17 +146,48 @@ class _HalfColumns(dict[str, str]):
         return None if key.partition("-")[0] in ("sum", "var") else "image"
 
 
-def _table_results(labels: Spec, image: Any, index: Any, properties: Any, spacing: Any) -> Any:
+def _table_results(
+    labels: Spec, image: Any, index: Any, properties: Any, spacing: Any, axes: Any
+) -> Any:
     """The columns are those of an image of one element."""
-    rows = [Count("give index, the labels to measure") if index is None else math.prod(index.shape)]
+    rows: list[Any] = [Count("give index, the labels to measure")]
+    if index is not None:
+        rows = [math.prod(index.shape + reduced(labels.shape, axes))]
     one = np.ones((1,) * labels.ndim, labels.dtype)
     sample = image and np.ones(one.shape + tuple(map(int, image.shape[one.ndim :])), image.dtype)
     chosen, steps = index and np.ones(1, index.dtype), None if spacing is None else 1.0
-    table = _region_stats(one, sample, chosen, properties=properties, spacing=steps)
+    table = _region_stats(one, sample, chosen, properties=properties, spacing=steps, axes=axes)
+    varying = ("sum", "mean", "intensity_mean")
     return {
-        name: Spec(rows, column.dtype, constant=name.partition("-")[0] not in ("sum", "mean"))
+        name: Spec(rows, column.dtype, constant=name.partition("-")[0] not in varying)
         for name, column in table.items()
     }
+
+
+def _rows_of(labels: Array, index: Array, batch: Any) -> tuple[Runs, Array, dict[str, Array]]:
+    """The runs, each row's slot (None if they are in order), and the columns that name the rows.
+
+    With a `batch` that is not None, the first axis of `labels` counts its images.
+    """
+    xp, stacked = array_module(labels), batch is not None
+    if index is None:
+        runs = runs_of(labels, c_order=stacked)
+        warn_of_mask(runs.ids)
+        if not stacked:
+            return runs, None, {"label": runs.ids}
+        runs, images = split_by_image(runs)
+        return runs, None, geometry.batch_columns(images, batch) | {"label": runs.ids}
+    require_integers("index", index)
+    if index.ndim > 1:
+        raise ValueError(f"index must be one label or a list of them, got shape {index.shape}")
+    index = index.ravel().astype(index.dtype if index.size else labels.dtype)
+    runs, rows = runs_of_index(labels, index, c_order=stacked)
+    if not stacked:
+        return runs, rows, {"label": index}
+    require_memory("the table", (len(labels), len(index)), np.int64, labels)
+    rows = (xp.arange(len(labels))[:, None] * len(runs.ids) + rows).ravel()
+    runs, images = split_by_image(runs, present=False)
+    return runs, rows, geometry.batch_columns(images[rows], batch) | {"label": runs.ids[rows]}
 
 
 @op(
@@ -174,7 +198,13 @@ def _table_results(labels: Spec, image: Any, index: Any, properties: Any, spacin
     results=_table_results,
 )
 def _region_stats(
-    labels: Array, image: Array = None, index: Array = None, *, properties: Any, spacing: Any
+    labels: Array,
+    image: Array = None,
+    index: Array = None,
+    *,
+    properties: Any,
+    spacing: Any,
+    axes: Any,
 ) -> dict[str, Array]:
     labels, names = check_labels(labels), _names_of(properties, image)
     if image is not None and labels.shape not in (image.shape, image.shape[:-1]):
@@ -184,22 +214,30 @@ def _region_stats(
         )
     if image is not None and image.shape[labels.ndim :] == (0,):
         raise ValueError(f"image must have at least one channel, got shape {image.shape}")
+    channels, ndim, batch = () if image is None else image.shape[labels.ndim :], labels.ndim, None
+    if axes is not None:
+        frame = frame_of(labels, axes, as_given=True)
+        if not (ndim := len(frame.shape)):
+            raise ValueError(f"axes must name at least one axis, got {axes}")
+        batch, shape = frame.batch, (frame.images, *frame.shape)
+        labels = frame.view(labels).reshape(shape)
+        image = None if image is None else frame.view(image).reshape(shape + channels)
+    steps, wanted = spacing_of(spacing, ndim), {ALIASES.get(name, name) for name in names}
+    if shaped := NEEDS.keys() & wanted:
+        check_shapes(shaped, steps)
+    wanted |= {NEEDS[name] for name in shaped} | ({"area"} if "num_pixels" in wanted else set())
+    runs, rows, table = _rows_of(labels, index, batch)
+    found = measure(runs, image, wanted, None if image is None else float_dtype(image.dtype))
+    if batch is not None:
+        _drop_first_axis(found, ndim)
+    if shaped or "num_pixels" in wanted:
+        found["num_pixels"] = found["area"].copy()
     if spacing is not None:
-        spacing = _spacing_of(spacing, labels.ndim)
-    if index is None:
-        runs, rows = runs_of(labels), None
-        table = {"label": runs.ids}
-    else:
-        require_integers("index", index)
-        if index.ndim > 1:
-            raise ValueError(f"index must be one label or a list of them, got shape {index.shape}")
-        table = {"label": index.ravel().astype(index.dtype if index.size else labels.dtype)}
-        runs, rows = runs_of_index(labels, table["label"])
-    channels = () if image is None else image.shape[labels.ndim :]
-    found = measure(runs, image, set(names), None if image is None else float_dtype(image.dtype))
-    if spacing is not None:
-        _in_units(found, spacing, math.prod(channels))
-    for heading, name, place in _headings(names, labels.ndim, channels):
+        _in_units(found, steps, math.prod(channels))
+    if shaped:
+        with np.errstate(all="ignore"):
+            found |= shape_columns(shaped, runs, labels, found, steps)
+    for heading, name, place in _headings(names, ndim, channels):
         table[heading] = found[name][place] if rows is None else found[name][place][rows]
     return table
 
@@ -211,6 +249,7 @@ def region_stats(
     properties: str | Sequence[str] | None = None,
     index: Array = None,
     spacing: float | Sequence[float] | None = None,
+    axes: int | Sequence[int] | None = None,
 ) -> dict[str, Array]:
     """Measure every region of a label image.
 
@@ -230,13 +269,24 @@ def region_stats(
         ``centroid``, and with an image ``sum``, ``mean``, ``var`` (divided by the area), ``std``,
         ``min`` and ``max``. On request: ``covariance`` of the coordinates, ``median``,
         ``weighted_centroid``, and ``argmin`` and ``argmax`` (the first in C order).
+        Of the shape, as scikit-image defines them: ``num_pixels``, ``equivalent_diameter_area``,
+        ``extent``, ``axis_major_length``, ``axis_minor_length`` and ``euler_number``; in 2-D also
+        ``eccentricity``, ``orientation``, ``perimeter``, ``perimeter_crofton``, ``area_convex``,
+        ``solidity`` and ``feret_diameter_max``. In 3-D, ``surface_area`` is by Crofton's formula
+        over 13 directions. scikit-image's ``intensity_mean``, ``intensity_std``, ``intensity_min``,
+        ``intensity_max``, ``intensity_median`` and ``centroid_weighted`` are accepted too, and name
+        their columns.
     index : array of integers, optional
         The labels to measure, in the order of the rows. They may repeat, and include 0. An absent
-        label has ``area``, ``bbox``, ``sum`` and integer extremes 0, positions -1, and NaN in the
-        other columns.
+        label has areas, ``bbox``, ``euler_number``, ``sum`` and integer extremes 0, positions -1,
+        and NaN in the other columns.
     spacing : float or sequence of float, optional
-        The size of an element along each axis. It scales ``area`` (then float64), ``centroid``,
-        ``weighted_centroid`` and ``covariance``. ``bbox`` and positions remain indices.
+        The size of an element along each spatial axis. It scales ``area`` (then float64), the
+        centroids, ``covariance`` and the shapes. ``bbox``, positions and ``num_pixels`` remain
+        indices. The two perimeters need equal steps.
+    axes : int or sequence of int, optional
+        The spatial axes, in the order that `spacing` and the coordinates follow. The others are a
+        batch: there is a row for each image and label, after columns ``batch-0``...
 
     Returns
     -------
@@ -253,12 +303,14 @@ def region_stats(
     {'label': array([2, 7]), 'area': array([1, 2]), 'centroid-0': array([1., 0.]),
      'centroid-1': array([2. , 0.5]), 'mean': array([5., 2.])}
     """
-    return _region_stats(labels, image, exact_ids(index), properties=properties, spacing=spacing)
+    index = exact_ids(index)
+    return _region_stats(labels, image, index, properties=properties, spacing=spacing, axes=axes)
 
 
 def slices_of(labels: Array, highest: int | None = None) -> list[tuple[slice, ...] | None]:
     """The boxes of labels 1 to `highest`, which defaults to the highest present."""
     runs = runs_of(labels)
+    warn_of_mask(runs.ids)
     ids = runs.ids.tolist()
     if highest is None:
         highest = max(ids[-1], 0) if ids else 0

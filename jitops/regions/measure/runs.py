@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,3 +133,17 @@ def runs_of_index(labels: Array, index: Array, *, c_order: bool = False) -> tupl
         (kept,) = (slots >= 0).nonzero()
         starts, ends, slots = starts[kept], ends[kept], slots[kept]
     return Runs(starts, ends, slots, wanted, runs.shape, runs.backwards), rows
+
+
+def split_by_image(runs: Runs, *, present: bool = True) -> tuple[Runs, Array]:
+    """Give each label a slot in each image along the first axis; also return each slot's image.
+
+    Slots are sorted by image. Only those that are `present` are kept, or else all.
+    """
+    count, size = max(len(runs.ids), 1), max(math.prod(runs.shape[1:]), 1)
+    slots = runs.starts // size * count + runs.slots
+    if present:
+        keys, slots = slots_of(slots)
+    else:
+        keys = array_module(slots).arange(runs.shape[0] * len(runs.ids))
+    return runs._replace(slots=slots, ids=runs.ids[keys % count]), keys // count

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.variants import Variants
-from jitops._core.jit.compile import kernel
+from jitops._core.jit.compile import kernel, rule
 from jitops.regions.bits.planes import I64, ONE, U, as_signed
 from jitops.regions.bits.source import UNSIGNED
 
@@ -23,14 +23,19 @@ def _sorted_slots(values: Array) -> tuple[Array, Array]:
     return ids, slots.astype(np.int64, copy=False)
 
 
+@rule
+def scrambled(x: Any) -> Any:
+    """A hash of a uint64, or of an array of them, that no two share. Its high bits are the best."""
+    mixed = x * _GOLDEN  # mixed twice, or evenly spaced ids could share a cluster
+    return (mixed ^ (mixed >> U(32))) * _GOLDEN
+
+
 @kernel
 def _hash(values: Any, bits: int, table: Any, distinct: Any, slots: Any) -> int:
     """Number the values as they first appear; return their count, or -1 if `distinct` fills."""
     count = 0
     for i in range(values.size):
-        value = U(values[i])
-        mixed = value * _GOLDEN  # mixed twice, or evenly spaced ids could share a cluster
-        at = ((mixed ^ (mixed >> U(32))) * _GOLDEN) >> U(64 - bits)
+        at = scrambled(U(values[i])) >> U(64 - bits)
         while table[at] >= 0 and distinct[U(table[at])] != values[i]:
             at = (at + ONE) & U(table.size - 1)
         if table[at] < 0:
@@ -133,7 +138,7 @@ def places_in(rising: Array, values: Array) -> Array:
     return xp.where(found if exact is None else found & exact, places, -1)
 
 
-def exact_ids(index: Any) -> Any:
+def exact_ids(index: Any, name: str = "index") -> Any:
     """A list of integers in one 64-bit type; NumPy would make ``[1, 2**63]`` floats."""
     if not isinstance(index, list | tuple) or not index:
         return index
@@ -144,5 +149,5 @@ def exact_ids(index: Any) -> Any:
         return list(np.array(ids, np.uint64 if max(ids) >= 2**63 else np.int64))
     except OverflowError:
         raise ValueError(
-            f"index must fit one 64-bit integer dtype, got values from {min(ids)} to {max(ids)}"
+            f"{name} must fit one 64-bit integer dtype, got values from {min(ids)} to {max(ids)}"
         ) from None

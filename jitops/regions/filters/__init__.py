@@ -1,0 +1,1 @@
+"""Masks made from each element's surroundings: morphology, maxima and boundaries."""

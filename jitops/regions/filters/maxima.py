@@ -1,0 +1,160 @@
+"""Local maxima, from the highest value in a box about each element.
+
+The box grows along one axis at a time. A pass multiplies its width by up to ``_TAPS + 1``, so the
+cost follows the logarithm of the distance, and never the data.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.calls.boundary import Role
+from jitops._core.calls.op import op
+from jitops._core.checks import as_int, as_real, item_of, require_shape
+from jitops._core.jit.compile import rule
+from jitops._core.loops.index import Each
+from jitops.regions.bits.planes import U
+from jitops.regions.bits.source import as_numbers
+from jitops.regions.grid.frames import as_mask, frame_of, mask_bytes
+from jitops.regions.grid.neighbours import piece_at, pieces_of
+
+_TAPS = 6  # on each side, in one pass
+_SPAN = 2048
+
+
+@rule
+def _raise(tops: Any, at: int, values: Any, other: int, count: int) -> None:
+    for k in range(count):
+        x, top = values[U(other + k)], tops[U(at + k)]
+        tops[U(at + k)] = x if x > top else top
+
+
+@Each
+def _widen(piece: Any, values: Any, tops: Any, cut: Any, gap: int, reach: int, lowest: Any) -> None:
+    """Take the highest of the `values` that are each `gap` away, up to `reach`, within a slab."""
+    slab, lo, hi = piece_at(piece, cut)
+    first, away = slab * cut[0], 0
+    for k in range(lo, hi):
+        x = values[U(first + k)]
+        tops[U(first + k)] = x if x > lowest else lowest  # a NaN takes no part
+    while away < reach:
+        away = min(away + gap, reach)
+        _raise(tops, first + lo, values, first + lo + away, min(hi, cut[0] - away) - lo)
+        start = max(lo, away)
+        _raise(tops, first + start, values, first + start - away, hi - start)
+
+
+@Each
+def _hide(at: Any, values: Any, mask: Any, out: Any, lowest: Any) -> None:
+    x = values[at]
+    out[at] = x if mask[at] else lowest
+
+
+@Each
+def _mark(at: Any, values: Any, tops: Any, mask: Any, out: Any, least: Any) -> None:
+    found = (values[at] >= tops[at]) & (values[at] >= least)
+    out[at] = found & (mask[at] != 0) if len(mask) else found
+
+
+def _least_above(threshold: Any, dtype: np.dtype[Any]) -> Any:
+    """The lowest value of `dtype` above `threshold`; None if there is none."""
+    if dtype.kind == "f":
+        if threshold is None:
+            return -math.inf
+        with np.errstate(over="ignore"):
+            rounded = dtype.type(as_real("threshold", threshold))
+            return None if rounded == np.inf else np.nextafter(rounded, dtype.type(np.inf))
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if threshold is None:
+        return low
+    exact = item_of(threshold)
+    exact = exact if type(exact) is int else as_real("threshold", threshold)
+    return None if exact >= high else low if exact < low else math.floor(exact) + 1
+
+
+def _distances_of(min_distance: Any, ndim: int) -> list[int]:
+    if not isinstance(min_distance, tuple | list) and getattr(min_distance, "ndim", 0) != 1:
+        return [as_int("min_distance", min_distance, minimum=0)] * ndim
+    if len(min_distance) != ndim:
+        raise ValueError(
+            f"min_distance must be one integer or {ndim}, one for each axis, got {min_distance}"
+        )
+    return [as_int("min_distance", each, minimum=0) for each in min_distance]
+
+
+def _box_tops(
+    values: Array, inside: Array, shape: tuple[int, ...], distances: Sequence[int]
+) -> Array:
+    xp, size, dtype = array_module(values), values.size, values.dtype
+    lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
+    tops, spare = values, None
+    if inside.size:
+        tops = xp.empty(size, dtype)
+        _hide.run(size, 1, values, inside, tops, lowest)
+    for axis, (n, distance) in enumerate(zip(shape, distances, strict=True)):
+        stride, done = math.prod(shape[axis + 1 :]), 0
+        count, cut = pieces_of(values, size // (n * stride), n * stride, _SPAN)
+        # Taps as far apart as the box so far is wide on one side leave no gap at an end.
+        while (reach := min(_TAPS * (done + 1), min(distance, n - 1) - done)) > 0:
+            wider = xp.empty(size, dtype) if spare is None else spare
+            _widen.run(
+                count, 2 * cut[1], tops, wider, cut, (done + 1) * stride, reach * stride, lowest
+            )
+            tops, spare, done = wider, None if tops is values else tops, done + reach
+    return tops
+
+
+@op(image=Role.CONSTANT | Role.KEEP_HALF, mask=Role.CONSTANT, narrow=None, results=as_mask)
+def local_maxima(
+    image: Array,
+    *,
+    min_distance: int | Sequence[int] = 1,
+    threshold: float | None = None,
+    mask: Array = None,
+    axes: int | Sequence[int] | None = None,
+) -> Array:
+    """Mark the elements that no other within `min_distance` exceeds.
+
+    Equal elements do not suppress each other, so `label` makes one marker of a flat top. A flat
+    background is marked too, unless `threshold` or `mask` excludes it. A NaN is never marked and
+    suppresses nothing. It does not wait for the GPU.
+
+    Parameters
+    ----------
+    image : array
+        Any number of dimensions.
+    min_distance : int or sequence of int
+        How far to look along every spatial axis, or along each: the window is a box.
+    threshold : number, optional
+        Only elements above it are marked.
+    mask : array, optional
+        Of the image's shape. Elements where it is 0 take no part.
+    axes : int or sequence of int, optional
+        The spatial axes. The others are a batch.
+
+    Returns
+    -------
+    array of bool
+
+    Examples
+    --------
+    >>> jo.local_maxima(np.array([1, 0, 3, 3, 0, 2, 0]), threshold=1).astype(int)
+    array([0, 0, 1, 1, 0, 1, 0])
+    """
+    frame, xp, image = frame_of(image, axes), array_module(image), as_numbers(image)
+    distances = frame.arranged(_distances_of(min_distance, len(frame.shape)))
+    least = _least_above(threshold, image.dtype)
+    if mask is not None:
+        require_shape("mask", mask, image.shape, "the image")
+    if least is None or not image.size:
+        return xp.zeros(image.shape, np.bool_)
+    values = frame.flat(image.astype(np.float32) if image.dtype == np.float16 else image)
+    inside, out = mask_bytes(frame, mask, values), xp.empty(values.size, np.bool_)
+    tops = _box_tops(values, inside, frame.shape, distances)
+    _mark.run(values.size, 1, values, tops, inside, out.view(np.uint8), values.dtype.type(least))
+    return frame.restore(out)

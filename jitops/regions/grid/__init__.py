@@ -1,0 +1,1 @@
+"""How images lie in memory, and which of their elements are neighbours."""

@@ -1,0 +1,1 @@
+"""Tables of the pairs of labels that overlap or touch."""
