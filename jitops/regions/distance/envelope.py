@@ -60,7 +60,7 @@ def _continues(squares: Any, values: Any, at: int, stride: int) -> Any:
 def _settle_run(fields: Any, stack: Any, line: Any, start: int, step: float, limit: float) -> int:
     """Lower the run that begins at `start` to its envelope; return its end."""
     (squares, nearest, values), (first, n, stride) = fields, line
-    sites, heights, origins, bottom, pitch = stack
+    (sites, heights, origins), bottom, pitch = stack
     top, end, unit = bottom - pitch, start, step * step
     while True:
         at = first + end * stride
@@ -120,7 +120,7 @@ def _settle_chunk(task: int, fields: Any, scratch: Any, cut: Any, how: Any, own:
         if squares[U(at)] == 0:
             k += 1
         else:
-            stack = (*scratch, I64(0) if own else at, I64(1) if own else stride)
+            stack = (scratch, I64(0) if own else at, I64(1) if own else stride)
             k = _settle_run(fields, stack, (first, n, stride), k, how[0], how[1])
 
 
