@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from jitops import regions
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.checks import as_axes, as_bool
 from jitops.dask.arguments import Block, Shape, as_inputs, blocks, chunked, meta_like, on_host
 from jitops.dask.graph import Call, Graph
 from jitops.dask.numbering import Numbers, join, paint, rank_slab
@@ -97,6 +98,20 @@ def _label_stack(
     )
 
 
+def _regions_before(counts: Array, dtype: np.dtype[Any]) -> Array:
+    dtype_for(int(counts.sum()), dtype)
+    return (counts.cumsum().reshape(counts.shape) - counts).astype(dtype)
+
+
+def _numbered_on(labels: da.Array, counts: da.Array, spatial: Shape) -> da.Array:
+    """Add to the labels of each image the number of regions in the images before it."""
+    if not (counts.ndim and labels.size):
+        return labels
+    meta = meta_like(counts, labels.dtype)
+    before = counts.rechunk(-1).map_blocks(_regions_before, labels.dtype, meta=meta)
+    return labels + da.expand_dims(before.rechunk(counts.chunks), spatial) * (labels != 0)
+
+
 def label(
     image: Array,
     structure: Array = None,
@@ -108,6 +123,7 @@ def label(
     axes: int | Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     out: None = None,
+    unique: bool = False,
 ) -> tuple[da.Array, da.Array]:
     """Give each connected region its own number, exactly as `jitops.label` does.
 
@@ -119,7 +135,7 @@ def label(
     ----------
     image : dask array
         In any chunks. Call its ``persist`` first if it is costly or random.
-    structure, connectivity, by_value, background, wrap, axes
+    structure, connectivity, by_value, background, wrap, axes, unique
         As for `jitops.label`. `structure` must be in memory.
     dtype : dtype, optional
         Of the labels. The default is int32, or int64 if an image has more elements than int32 can
@@ -149,6 +165,11 @@ def label(
             "labels.to_zarr(out) or labels.store(out)"
         )
     image = chunked(*as_inputs(image=image))
+    if as_bool("unique", unique) and axes is not None:
+        dtype = dtype_for(image.size, None) if dtype is None else dtype
+        shared: dict[str, Any] = {"by_value": by_value, "background": background, "wrap": wrap}
+        found = label(image, structure, connectivity=connectivity, axes=axes, dtype=dtype, **shared)
+        return _numbered_on(*found, as_axes(axes, image.ndim, "axes")), found[1]
     # An empty image meets every check of the options, and no kernel.
     options: dict[str, Any] = {"by_value": by_value, "background": background, "dtype": dtype}
     spatial = range(image.ndim) if axes is None else spatial_axes(axes, image.ndim)

@@ -21,11 +21,15 @@ from jitops.dask.graph import Graph
 from jitops.dask.merges import finished
 from jitops.dask.tables import Table
 from jitops.regions.checks import check_labels
+from jitops.regions.grid.frames import Frame, frame_of
 from jitops.regions.measure.painting import paint
+from jitops.regions.measure.properties import ALIASES
 from jitops.regions.measure.runs import runs_of
+from jitops.regions.measure.shapes import NEEDS
 from jitops.regions.measure.slots import exact_ids, places_in
 
 _OF_SHAPE = {"label", "area", "bbox", "centroid", "covariance"}
+_SOURCES = ALIASES | {"num_pixels": "area"}
 
 
 def _whole_table(
@@ -66,6 +70,29 @@ def _scale(name: str, at: Shape, spacing: Any) -> float | None:
     return math.prod((spacing[axis] for axis in axes[name]), start=1.0) if name in axes else None
 
 
+def _images(frame: Frame, x: da.Array) -> list[da.Array]:
+    stack = frame.view(x)
+    return [stack[at] for at in np.ndindex(frame.batch)]
+
+
+def _of_batch(labels: da.Array, image: Array, axes: Any, options: Any) -> dict[str, da.Array]:
+    frame, xp = frame_of(labels, axes, as_given=True), array_module(meta_like(labels, np.int64))
+    if not (frame.shape and frame.images):  # the op in memory refuses the one, and lists the other
+        nothing = [
+            None if x is None else xp.zeros((0,) * labels.ndim + x.shape[labels.ndim :], x.dtype)
+            for x in (labels, image)
+        ]
+        table = in_memory.region_stats(*nothing, axes=axes, **options | {"index": None})
+        return {name: chunked(column) for name, column in table.items()}
+    images = [None] * frame.images if image is None else _images(frame, image)
+    parts = []
+    for at, *own in zip(np.ndindex(frame.batch), _images(frame, labels), images, strict=True):
+        table = region_stats(*own, **options)
+        zeros = table["label"].astype(np.int64) * 0
+        parts.append({f"batch-{k}": zeros + place for k, place in enumerate(at)} | table)
+    return {name: da.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 def region_stats(
     labels: Array,
     image: Array = None,
@@ -73,6 +100,7 @@ def region_stats(
     properties: str | Sequence[str] | None = None,
     index: Array = None,
     spacing: float | Sequence[float] | None = None,
+    axes: int | Sequence[int] | None = None,
 ) -> dict[str, da.Array]:
     """Measure every region of a label image, as `jitops.region_stats` does.
 
@@ -85,14 +113,16 @@ def region_stats(
     image : array or dask array, optional
         It is rechunked to match `labels`, with all its channels in each chunk.
     properties : str or sequence of str, optional
-        Any of those of `jitops.region_stats` but ``median``, which cannot be merged from parts.
-    index, spacing
-        As for `jitops.region_stats`.
+        Any of those of `jitops.region_stats` but ``median`` and the shapes, which cannot be merged
+        from parts. ``num_pixels`` can.
+    index, spacing, axes
+        As for `jitops.region_stats`. Each image of a batch gets tasks of its own, so for many small
+        images map the op in memory over the chunks instead.
 
     Returns
     -------
     dict of str to dask array
-        1-D columns of one chunk each. Without `index` their length is unknown.
+        1-D columns of one chunk for each image. Without `index` their length is unknown.
 
     Examples
     --------
@@ -117,6 +147,9 @@ def region_stats(
             raise ValueError(f"index must be one label or a list of them, got shape {index.shape}")
         index = index.ravel().astype(index.dtype.newbyteorder("=") if index.size else labels.dtype)
         index = chunked(index, (index.shape,))
+    if axes is not None:
+        options = {"properties": properties, "index": index, "spacing": spacing}
+        return _of_batch(labels, image, axes, options)
     # The row of a label that is absent checks the options, and shows the columns and their dtypes.
     nothing = np.zeros((0,) * labels.ndim, labels.dtype)
     pixels = (
@@ -126,17 +159,17 @@ def region_stats(
     absent = in_memory.region_stats(
         nothing, pixels, properties=properties, index=one, spacing=spacing
     )
-    names = {heading.partition("-")[0] for heading in absent}
-    if "median" in names:
+    names = {_SOURCES.get(name, name) for name in (key.partition("-")[0] for key in absent)}
+    if refused := sorted(names & {"median", *NEEDS}):
         raise ValueError(
-            "properties must not include 'median', which cannot be merged from the chunks' "
+            f"properties must not include {refused[0]!r}, which cannot be merged from the chunks' "
             "results: take it with jitops.region_stats on each region's bbox"
         )
     sizes = None if spacing is None else [float(size) for size in np.ravel(spacing)]
     sizes = sizes and np.broadcast_to(sizes, labels.ndim).tolist()
 
     image = None if names <= _OF_SHAPE else image
-    graph = Graph("region_stats", labels, image, index, sorted(names), sizes)
+    graph = Graph("region_stats", labels, image, index, sorted(absent), sizes)
     wanted = block_at(index, [0])
     with_zero = False if index is None else graph.add("zero", _has_zero, wanted)
     table = _whole_table(graph, labels, image, names, with_zero)
@@ -145,7 +178,8 @@ def region_stats(
     for heading, (entry,) in absent.items():
         name, *numbers = heading.split("-")
         at = tuple(map(int, numbers))
-        call = (_column, table, places, name, at, labels.shape, _scale(name, at, sizes), entry)
+        scale = _scale(ALIASES.get(name, name), at, sizes)
+        call = (_column, table, places, _SOURCES.get(name, name), at, labels.shape, scale, entry)
         columns[heading] = graph.array(heading, chunks, meta_like(labels, entry.dtype), [call])
     return columns if index is None else columns | {"label": index}
 
@@ -160,7 +194,9 @@ def _only(labels: Array, kept: Array) -> Array:
     return paint(runs, runs.ids * (places_in(kept, runs.ids) >= 0))
 
 
-def remove_small_regions(labels: Array, min_size: float) -> da.Array:
+def remove_small_regions(
+    labels: Array, min_size: float, *, axes: int | Sequence[int] | None = None
+) -> da.Array:
     """Set to 0 every label that has fewer than `min_size` elements in the whole array.
 
     The result is that of `jitops.remove_small_regions`. Like the image of `label`, `labels` is
@@ -171,6 +207,8 @@ def remove_small_regions(labels: Array, min_size: float) -> da.Array:
     labels : dask array of integers
     min_size : number
         A region of exactly this size stays.
+    axes : int or sequence of int, optional
+        The spatial axes. Each image of the batch along the others gets tasks of its own.
 
     Examples
     --------
@@ -181,6 +219,12 @@ def remove_small_regions(labels: Array, min_size: float) -> da.Array:
     """
     min_size = as_real("min_size", min_size, 0)
     labels = chunked(check_labels(*as_inputs(labels=labels)))
+    frame = frame_of(labels, axes, as_given=True)
+    if frame.batch and labels.size:
+        cleaned = [remove_small_regions(each, min_size) for each in _images(frame, labels)]
+        for size in frame.batch[::-1]:
+            cleaned = [da.stack(cleaned[k : k + size]) for k in range(0, len(cleaned), size)]
+        return cleaned[0].transpose(np.argsort(frame.order).tolist()).rechunk(labels.chunks)
     graph = Graph("remove_small_regions", labels, min_size)
     kept = graph.add("large", _large, _whole_table(graph, labels, None, set(), False), min_size)
     calls = [(_only, chunk.ref, kept) for chunk in blocks(labels)]

@@ -15,6 +15,7 @@ from jitops.regions.flooding.basins import watershed
 from jitops.regions.labeling.components import label
 from jitops.regions.mapping import keep_labels, remap
 from jitops.regions.measure.properties import find_objects, region_stats
+from jitops.regions.pairs.matching import match_labels
 from jitops.regions.pairs.tables import contacts, label_overlap
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "label",
     "label_overlap",
     "local_maxima",
+    "match_labels",
     "opening",
     "region_stats",
     "relabel",

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jitops import regions
 from jitops._core.arrays.kinds import Array
-from jitops.regions import cleanup
-from jitops.regions.labeling import components
-from jitops.regions.measure import properties
 
 _ON_REQUEST = ("mean", "covariance", "median", "argmin", "weighted_centroid")
+_SHAPES = ("eccentricity", "euler_number", "perimeter", "perimeter_crofton", "solidity")
 
 
 def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
@@ -20,14 +19,24 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
     for ndim in (2, 3):
         mask = put(np.indices((3,) * ndim).sum(0) % 2 == 0)
         image = mask.astype(dtype)
-        labels, _ = components.label(mask)
-        components.label(mask, connectivity=ndim)
-        components.label(mask.T)
-        components.label(mask, axes=-1)
-        components.label(labels, by_value=True)
-        properties.region_stats(labels, image)
-        properties.region_stats(labels, image, properties="var")
-        properties.region_stats(labels << 20, image, properties=_ON_REQUEST)
-        cleanup.remove_small_regions(labels, 2)
-        cleanup.clear_border(labels)
-        cleanup.fill_holes(mask)
+        labels, _ = regions.label(mask)
+        regions.label(mask, connectivity=ndim)
+        regions.label(mask.T)
+        regions.label(mask, axes=-1)
+        regions.label(labels, by_value=True)
+        regions.region_stats(labels, image)
+        regions.region_stats(labels, image, properties="var")
+        regions.region_stats(labels << 20, image, properties=_ON_REQUEST)
+        regions.remove_small_regions(labels, 2)
+        regions.clear_border(labels)
+        regions.fill_holes(mask)
+        regions.region_stats(labels, properties=_SHAPES if ndim == 2 else "surface_area")
+    regions.distance_transform(mask)
+    regions.expand_labels(labels, 1)
+    regions.dilate(mask)
+    regions.local_maxima(image, mask=mask)
+    regions.watershed(image, labels)
+    regions.find_boundaries(labels)
+    regions.keep_labels(labels, labels[0])
+    regions.match_labels(labels, labels.clip(0, 2), 0)
+    regions.contacts(labels)

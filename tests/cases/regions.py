@@ -48,6 +48,50 @@ def stats(label, inputs, properties=None, **more):
     )
 
 
+def blobs(rng):
+    return (reference.nuclei(rng, (9, 11)),)
+
+
+def patches(rng):
+    return (reference.patches(rng, (9, 11)),)
+
+
+def two_labelings(rng):
+    (a,) = patches(rng)
+    return a, np.roll(a, 1, 1) * 2
+
+
+def landscape(rng):
+    return rng.normal(size=(6, 7)), np.int32(
+        np.arange(42).reshape(6, 7) * (rng.random((6, 7)) < 0.1)
+    )
+
+
+def expand_labels(x, distance):
+    if not x.any():
+        return x
+    gaps, nearest = ndimage.distance_transform_edt(x == 0, return_indices=True)
+    return x[tuple(nearest)] * (gaps <= distance)
+
+
+def inner_boundaries(x):
+    padded, (h, w) = np.pad(x, 1, "edge") if x.size else np.pad(x, 1), x.shape
+    around = [padded[i : i + h, j : j + w] for i, j in [(0, 1), (1, 0), (1, 2), (2, 1)]]
+    return (x != 0) & (x != around).any(0)
+
+
+def ellipses(x, properties):
+    ids = np.setdiff1d(x, np.int32(0))
+    points = [np.argwhere(x == each) for each in ids]
+    lengths = [4 * np.linalg.eigvalsh(np.cov(p.T, bias=True))[-1] ** 0.5 for p in points]
+    extents = [len(p) / np.prod(np.ptp(p, 0) + 1) for p in points]
+    return {"label": ids, "axis_major_length": np.array(lengths), "extent": np.array(extents)}
+
+
+def no_mask(rng):
+    return (np.zeros((0, 3), bool),)
+
+
 CASES = [
     Case("label", speckle, reference.label, empty=lambda rng: (np.zeros((0, 3)),), waits=True),
     Case(
@@ -80,5 +124,71 @@ CASES = [
     Case("keep_largest_regions", labels, largest, waits=True),
     Case("clear_border", labels, inner, waits=True),
     Case("fill_holes", speckle, ndimage.binary_fill_holes, empty=no_labels, waits=True),
+    Case(
+        "region_stats",
+        patches,
+        ellipses,
+        {"properties": ("axis_major_length", "extent")},
+        waits=True,
+        label="ellipses",
+    ),
+    Case(
+        "distance_transform",
+        blobs,
+        lambda x, spacing, dtype: reference.distances(x, spacing),
+        {"spacing": (2, 0.5), "dtype": "float64"},
+        empty=no_mask,
+    ),
+    Case("expand_labels", labels, expand_labels, {"distance": 1}, empty=no_labels),
+    Case("erode", blobs, reference.erode, {"radius": 1.5}, empty=no_mask),
+    Case("dilate", blobs, reference.dilate, {"radius": 1.5}, empty=no_mask),
+    Case("opening", blobs, lambda x: reference.dilate(reference.erode(x))),
+    Case("closing", blobs, lambda x: reference.erode(reference.dilate(x))),
+    Case(
+        "local_maxima",
+        speckle,
+        reference.local_maxima,
+        {"threshold": 0},
+        empty=lambda rng: (np.zeros((0, 3)),),
+    ),
+    Case("find_boundaries", patches, inner_boundaries, empty=no_labels),
+    Case(
+        "watershed",
+        landscape,
+        reference.watershed,
+        empty=lambda rng: (np.zeros((0, 3)), *no_labels(rng)),
+        waits=True,
+    ),
+    Case(
+        "remap",
+        lambda rng: (*patches(rng), np.int32([1, 2]), np.int32([2, 9])),
+        lambda x, old, new: np.select([x == each for each in old], new, x),
+        empty=lambda rng: (*no_labels(rng), np.int32([1]), np.int32([2])),
+        waits=True,
+    ),
+    Case(
+        "keep_labels",
+        lambda rng: (*patches(rng), np.int32([3, 1])),
+        lambda x, ids: x * np.isin(x, ids),
+        waits=True,
+    ),
+    Case(
+        "label_overlap",
+        two_labelings,
+        reference.label_overlap,
+        empty=lambda rng: 2 * no_labels(rng),
+        dtype=np.float64,
+        waits=True,
+    ),
+    Case(
+        "match_labels",
+        two_labelings,
+        reference.match_labels,
+        {"iou_threshold": 0.4},
+        empty=lambda rng: 2 * no_labels(rng),
+        dtype=np.float64,
+        waits=True,
+    ),
+    Case("contacts", patches, reference.contacts, empty=no_labels, waits=True),
 ]
 TESTED_IN = {"find_objects": "regions/test_measure.py"}

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 from scipy import ndimage as scipy
@@ -162,3 +164,76 @@ def test_scipy_is_not_imported():
         print([name for name in set(sys.modules) - before if name.startswith("scipy")])
     """
     assert run_python(code) == "[]"
+
+
+BINARY = [f"binary_{name}" for name in ("erosion", "dilation", "opening", "closing")]
+LOPSIDED = np.array([[1, 0, 0, 1], [0, 1, 1, 0], [0, 1, 1, 1]])
+
+
+@pytest.mark.parametrize("name", BINARY)
+@pytest.mark.parametrize("border_value", [0, 1])
+def test_binary_morphology(name, border_value, rng):
+    x, mask = rng.random((2, 4, 11, 13)) < (0.85 if name in BINARY[::2] else 0.1)
+    mask = rng.random(x.shape) < 0.7
+    for options in [
+        {},
+        {"iterations": 2, "mask": mask},
+        {"iterations": 0, "mask": mask},
+        {"iterations": -1, "structure": np.eye(3), "axes": (1, 2)},
+        {"structure": LOPSIDED, "axes": (2, 1), "origin": (-1, 1)},
+        {"structure": LOPSIDED, "axes": (0, 2), "iterations": 0, "mask": mask},
+    ]:
+        options["border_value"] = border_value
+        want = getattr(scipy, name)(x, brute_force=True, **options)
+        np.testing.assert_array_equal(getattr(ndimage, name)(x, **options), want, strict=True)
+
+
+def test_floods(device, rng):
+    mask, seeds = rng.random((12, 14)) < 0.6, rng.random((12, 14)) < 0.03
+    for name, *args in [
+        ("binary_propagation", seeds, None, mask),
+        ("binary_propagation", seeds, LOPSIDED, mask, None, 1),
+        ("binary_fill_holes", mask),
+        ("binary_fill_holes", mask, np.ones((3, 3))),
+        ("binary_closing", seeds, LOPSIDED),
+    ]:
+        np.testing.assert_array_equal(
+            call(device, name, *args), getattr(scipy, name)(*args), strict=True
+        )
+    there = device.put(mask.copy())
+    assert ndimage.binary_erosion(there, output=there) is there
+    np.testing.assert_array_equal(device.get(there), scipy.binary_erosion(mask))
+    with pytest.raises(RuntimeError, match="never settles"):
+        call(device, "binary_dilation", np.array([True, False]), np.array([1, 0, 1]), 0)
+
+
+def test_distance_transform_edt(device, rng):
+    mask = rng.random((9, 12)) < 0.9
+    want = scipy.distance_transform_edt(mask, (2, 3), return_indices=True)
+    np.testing.assert_array_equal(
+        call(device, "distance_transform_edt", mask, (2, 3)), want[0], strict=True
+    )
+    got = call(device, "distance_transform_edt", mask, (2, 3), False, True)
+    np.testing.assert_array_equal(got, want[1], strict=True)
+    outs = device.put(tuple(map(np.zeros_like, want)))
+    assert ndimage.distance_transform_edt(device.put(mask), (2, 3), True, True, *outs) is None
+    np.testing.assert_equal(device.get(outs), want)
+    with pytest.raises(RuntimeError, match="indices must have shape .* and dtype int32"):
+        ndimage.distance_transform_edt(device.put(mask), return_indices=True, indices=outs[0])
+
+
+@pytest.mark.parametrize(
+    "name", [*BINARY, "binary_propagation", "binary_fill_holes", "distance_transform_edt"]
+)
+def test_signatures(name):
+    ours, theirs = (
+        inspect.signature(getattr(m, name)).parameters.values() for m in (ndimage, scipy)
+    )
+    assert [(p.name, p.kind, p.default) for p in ours] == [
+        (p.name, p.kind, p.default) for p in theirs
+    ]
+
+
+def test_a_lacking_name():
+    with pytest.raises(AttributeError, match="lacks 'gaussian_filter'.*scipy.ndimage"):
+        _ = ndimage.gaussian_filter

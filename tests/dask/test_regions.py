@@ -118,3 +118,20 @@ def test_sizes_count_across_chunks(min_size, rng):
 def test_bad_arguments_raise_at_once(call, error, message):
     with pytest.raises(error, match=message):
         call(never_computed((4, 4), np.int32))
+
+
+def test_a_batch(rng):
+    mask, image, axes = rng.random((2, 7, 3, 6)) < 0.4, rng.random((2, 7, 3, 6)), (3, 1)
+    got = computed(jd.label(scattered(rng, mask), axes=axes, unique=True))
+    assert_same(got, jo.label(mask, axes=axes, unique=True))
+    labels, _ = jo.label(mask, axes=axes)
+    got = computed(jd.remove_small_regions(scattered(rng, labels), 2, axes=axes))
+    assert_same(got, jo.remove_small_regions(labels, 2, axes=axes))
+    names = ["num_pixels", "area", "centroid_weighted", "intensity_mean"]
+    for index in (None, [2, 1]):
+        check(rng, labels, image, axes=axes, properties=names, spacing=(2, 3), index=index)
+    check(rng, labels[:0], axes=axes)
+    with pytest.raises(ValueError, match="too narrow for 300 regions"):
+        computed(jd.label(da.ones((300, 1), chunks=200), axes=1, unique=True, dtype=np.uint8))
+    with pytest.raises(ValueError, match="'euler_number', which cannot be merged"):
+        jd.region_stats(da.from_array(labels), properties="euler_number")

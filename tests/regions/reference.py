@@ -5,7 +5,7 @@ import heapq
 import itertools
 
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, optimize
 
 
 def flood(image, structure, by_value=False, background=0, wrap=False):
@@ -184,6 +184,16 @@ def label_overlap(a, b):
         if x and y
     ]
     return _table(rows, a=a.dtype, b=b.dtype, area=np.int64, iou=np.float64)
+
+
+def match_labels(a, b, iou_threshold=0.5):
+    table = label_overlap(a, b)
+    rows, columns = (np.unique(table[side], return_inverse=True)[1] for side in "ab")
+    gains = np.zeros((len(rows),) * 2)
+    gains[rows, columns] = (table["iou"] >= iou_threshold) * (len(rows) + table["iou"])
+    partners = optimize.linear_sum_assignment(gains, maximize=True)[1]
+    chosen = (partners[rows] == columns) & (gains[rows, columns] > 0)
+    return {name: column[chosen] for name, column in table.items()}
 
 
 def contacts(labels, connectivity=1, spacing=None):

@@ -62,12 +62,39 @@ def test_contacts_against_cc3d(rng):
     labels = np.asfortranarray(reference.patches(rng, (20, 21, 22), 9).astype(np.uint64) << 40)
     for ours, theirs in [
         ({"spacing": (4, 5, 40)}, {"connectivity": 6, "anisotropy": (4, 5, 40)}),
-        ({"connectivity": 26}, {"connectivity": 26, "surface_area": False}),
+        ({}, {"connectivity": 6, "surface_area": False}),
     ]:
         a, b, area = (column.tolist() for column in jo.contacts(labels, **ours).values())
         assert dict(zip(zip(a, b, strict=True), area, strict=True)) == cc3d.contacts(
             labels, **theirs
         )
+
+
+@pytest.mark.parametrize("threshold", [0, 0.05, 0.15, 0.5])
+def test_match_labels(device, threshold, rng):
+    for count in (4, 9) if device.simulated else range(2, 40):
+        a, b = (np.int32(rng.integers(0, 4, (3, 40)).cumsum(1) * count // 60) for _ in range(2))
+        b = np.where(rng.random(b.shape) < 0.1, np.int32(rng.integers(count)), b)
+        got, want = (
+            device.call(jo.match_labels, a, b, threshold),
+            reference.match_labels(a, b, threshold),
+        )
+        assert len(set(got["a"])) == len(set(got["b"])) == len(got["a"]) == len(want["a"])
+        assert got["iou"].sum() == pytest.approx(want["iou"].sum(), abs=1e-9)
+        assert (got["iou"] >= threshold).all()
+        assert_same_table(got, jo.match_labels(a, b, threshold))
+
+
+def test_more_pairs_outweigh_better_ones(device):
+    a, b = np.int32([1] * 10 + [2]), np.int32([7] + [8] * 10)
+    assert device.call(jo.match_labels, a, b, 0.1)["b"].tolist() == [7, 8]
+    assert device.call(jo.match_labels, a, b, 0.11)["b"].tolist() == [8]
+
+
+def test_a_long_chain_of_rivals_needs_no_matrix():
+    a = np.arange(1, 200_001, dtype=np.int32).repeat(4)
+    got = jo.match_labels(a[2:], a[:-2], 0.3)
+    np.testing.assert_equal([got["a"], got["b"]], [a[::4]] * 2)
 
 
 def test_refusals():
@@ -76,5 +103,7 @@ def test_refusals():
         jo.label_overlap(labels, labels[0])
     with pytest.raises(TypeError, match="b must hold integers"):
         jo.label_overlap(labels, labels / 2)
+    with pytest.raises(ValueError, match=r"iou_threshold must be in \[0, 1\], got 50"):
+        jo.match_labels(labels, labels, 50)
     with pytest.raises(ValueError, match="connectivity must be 1 with a spacing"):
         jo.contacts(labels, connectivity=2, spacing=1)

@@ -1,4 +1,4 @@
-"""The labeling and measurements of ``scipy.ndimage``, for NumPy and CuPy arrays.
+"""The labeling, measurements and binary morphology of ``scipy.ndimage``, on either device.
 
 The measurements share their arguments. `labels` broadcasts against `input`; without it the whole
 of `input` is one region. `index` picks the regions: None pools all labels above 0, a scalar gives
@@ -7,6 +7,7 @@ function waits for the GPU.
 """
 
 from jitops._pickling import publish as _publish
+from jitops.compat._lacking import lacking_names as _lacking_names
 from jitops.compat.ndimage.labeling import (
     find_objects,
     generate_binary_structure,
@@ -29,9 +30,25 @@ from jitops.compat.ndimage.measurements import (
     sum_labels,
     variance,
 )
+from jitops.compat.ndimage.morphology import (
+    binary_closing,
+    binary_dilation,
+    binary_erosion,
+    binary_fill_holes,
+    binary_opening,
+    binary_propagation,
+    distance_transform_edt,
+)
 
 __all__ = [
+    "binary_closing",
+    "binary_dilation",
+    "binary_erosion",
+    "binary_fill_holes",
+    "binary_opening",
+    "binary_propagation",
     "center_of_mass",
+    "distance_transform_edt",
     "extrema",
     "find_objects",
     "generate_binary_structure",
@@ -50,4 +67,5 @@ __all__ = [
     "value_indices",
     "variance",
 ]
+__getattr__ = _lacking_names(__name__, "scipy.ndimage")
 _publish(__name__)

@@ -11,9 +11,7 @@ from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.calls.results import (
-    Spec,
-)
+from jitops._core.calls.results import Spec
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_int
 from jitops.regions.bits.source import as_background

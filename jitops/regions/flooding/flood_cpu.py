@@ -39,18 +39,21 @@ def _pull(at: int, scene: Any, wide: Any) -> Any:
     """Lower an element's time to what its neighbours allow; say whether it changed."""
     times, states, image, links, coding = scene
     state, old = states[U(at)], times[U(at)]
-    if state & FREE and old != (own := own_time(at, image, wide, coding)):
-        new = time_after(earliest_near(at, state, times, links, wide, coding), own, wide, coding)
-        if is_before(new, old, wide, coding):
-            times[U(at)] = new
-            return True
-    return False
+    own = own_time(at, image, wide, coding)
+    if (state & FREE == 0) | (old == own):
+        return False
+    new = time_after(earliest_near(at, state, times, links, wide, coding), own, wide, coding)
+    lower = is_before(new, old, wide, coding)
+    if lower:
+        times[U(at)] = new
+    return lower
 
 
 @rule
 def _sift_up(heap: Any, hole: int, time: Any, at: int, wide: Any, coding: Any) -> None:
     keys, places = heap
-    while hole and is_before(time, keys[U(above := (hole - 1) >> 1)], wide, coding):
+    while hole and is_before(time, keys[U((hole - 1) >> 1)], wide, coding):
+        above = (hole - 1) >> 1
         keys[U(hole)], places[U(hole)], hole = keys[U(above)], places[U(above)], above
     keys[U(hole)], places[U(hole)] = time, at
 
@@ -91,7 +94,8 @@ def _drain(lo: int, hi: int, size: int, heap: Any, ring: Any, scene: Any, wide: 
         state = states[U(at)]
         for link in range(len(links)):
             other = neighbour(at, state, links, link)
-            if lo <= other < hi and (new := offer(time, other, scene, wide)) != NEVER:
+            new = offer(time, other, scene, wide) if lo <= other < hi else NEVER
+            if new != NEVER:
                 times[U(other)] = new
                 if new == time + U(1) and waiting < len(ring):
                     ring[U(tail)] = other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def _as_labels(bits: Array, dtype: np.dtype[Any]) -> Array:
     return bits.astype(UNSIGNED[dtype.itemsize]).view(dtype)
 
 
-def totals(slots: Array, count: int, lengths: Array) -> Array:
+def _totals(slots: Array, count: int, lengths: Array) -> Array:
     """The sum of the `lengths` in each of `count` slots."""
     xp = array_module(slots)
     zeros, ids = xp.zeros(len(slots), np.int64), xp.empty(count, np.bool_)
@@ -43,13 +43,8 @@ def _distinct(major: Array, minor: Array, count: int) -> tuple[Array, Array, Arr
     return keys // max(count, 1), keys % max(count, 1), places
 
 
-class Overlaps(NamedTuple):
-    table: dict[str, Array]
-    slots: tuple[Array, Array]  # of the labels in each row
-    counts: tuple[int, int]  # of the slots
-
-
-def overlaps(a: Array, b: Array) -> Overlaps:
+def overlaps(a: Array, b: Array) -> tuple[dict[str, Array], tuple[Array, Array]]:
+    """The table, and its labels as slots."""
     a, b = check_labels(a, "a"), check_labels(b, "b")
     require_shape("b", b, a.shape, "a")
     frame = frame_of(a, None)
@@ -58,13 +53,13 @@ def overlaps(a: Array, b: Array) -> Overlaps:
     for name, ids in (("a", a_ids), ("b", b_ids)):
         if len(ids) <= 2:
             warn_of_mask(ids[ids != 0], name)
-    a_areas, b_areas = totals(x, len(a_ids), lengths), totals(y, len(b_ids), lengths)
+    a_areas, b_areas = _totals(x, len(a_ids), lengths), _totals(y, len(b_ids), lengths)
     x, y, places = _distinct(x, y, len(b_ids))
     (both,) = ((a_ids[x] != 0) & (b_ids[y] != 0)).nonzero()
-    x, y, area = x[both], y[both], totals(places, len(x), lengths)[both]
+    x, y, area = x[both], y[both], _totals(places, len(x), lengths)[both]
     iou = area / (a_areas[x] + b_areas[y] - area)
     table = {"a": a_ids[x], "b": b_ids[y], "area": area, "iou": iou}
-    return Overlaps(table, (x, y), (len(a_ids), len(b_ids)))
+    return table, (x, y)
 
 
 def overlap_results(a: Spec, b: Spec) -> dict[str, Spec]:
@@ -96,7 +91,7 @@ def label_overlap(a: Array, b: Array) -> dict[str, Array]:
     {'a': array([1, 1, 2]), 'b': array([5, 7, 7]), 'area': array([2, 1, 1]),
      'iou': array([0.66666667, 0.2       , 0.33333333])}
     """
-    return overlaps(a, b).table
+    return overlaps(a, b)[0]
 
 
 def _contact_results(labels: Spec, spacing: Any, axes: Any) -> dict[str, Spec]:
@@ -165,7 +160,7 @@ def contacts(
     if frame.batch:
         images, pairs, places = _distinct(tag // tags, places, len(x))
         table, x, y = batch_columns(images, frame.batch), x[pairs], y[pairs]
-    area = totals(places * tags + tag % tags, len(x) * tags, lengths)
+    area = _totals(places * tags + tag % tags, len(x) * tags, lengths)
     if spacing is not None:
         faces = [math.prod(steps[:k] + steps[k + 1 :], start=1.0) for k in range(tags)]
         area = sum(area[k::tags] * face for k, face in enumerate(faces))
