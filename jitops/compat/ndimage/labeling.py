@@ -11,15 +11,14 @@ from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array, array_module, kind_of
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops._core.calls.results import (
-    Spec,
-)
+from jitops._core.calls.results import Spec
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_int
 from jitops.regions.bits.source import as_background
+from jitops.regions.checks import check_labels
 from jitops.regions.labeling.numbering import capacity
 from jitops.regions.measure.painting import grouped
-from jitops.regions.measure.properties import check_labels, slices_of
+from jitops.regions.measure.properties import slices_of
 from jitops.regions.measure.runs import runs_of
 
 
