@@ -22,6 +22,8 @@ from jitops._core.arrays.kinds import (
     is_recorded,
 )
 from jitops._core.arrays.tracers import torch_transform
+from jitops._core.calls import widening
+from jitops._core.calls.boundary import Widened
 from jitops._core.calls.replay import (
     Body,
     Call,
@@ -47,30 +49,33 @@ class _Passes:
         new_recording, new_plan = call.tools()
         with new_recording() as recording:
             inputs = call.sketches(recording)
-            pairs = zip(inputs, leaves, strict=True)
-            result = self.ordinary([traced(x, (leaf, 0)) if leaf else x for x, leaf in pairs])
+            pairs = zip(map(widening.widened, inputs), leaves, strict=True)
+            wide = [traced(x, (leaf, 0)) if leaf else x for x, leaf in pairs]
+            result = self.ordinary([*map(widening.argument, inputs, wide)])
             self.several = type(result) is tuple
             results = result if self.several else (result,)
-            sources, outputs = [*filter(None, map(source_of, results))], [*map(detach, results)]
+            ends = [source_of(y.array if type(y) is Widened else y) for y in results]
+            sources, outputs = [*filter(None, ends)], [*map(widening.result, results)]
             calls, _ = reachable([node for node, _ in sources], targets := {*filter(None, leaves)})
             if len(sources) < len(outputs):
                 raise Unrecordable
             forward, recording.steps, made = recording.steps, [], len(recording.sizes)
             seeds = [recording.given(y.dtype, y.shape, y.strides) for y in outputs]
-            if not (found := backpropagate(zip(sources, seeds, strict=True), calls, targets)):
+            starts = zip(sources, [*map(widening.widened, seeds)], strict=True)
+            if not (found := backpropagate(starts, calls, targets)):
                 raise Unrecordable
+            reached = [pair for pair in zip(leaves, inputs, strict=True) if pair[0] in found]
+            gradients = [widening.narrowed(found[leaf], x) for leaf, x in reached]
+        there, back = widening.settled(recording, outputs + gradients, forward, recording.steps)
         self.outputs, self._seeds = len(outputs), [*map(kind.layout_for, seeds)]
         self.has_gradient = [leaf in found for leaf in leaves]
-        read, own = buffers_in(recording.steps), {*map(buffer_of, inputs + outputs)}
+        read, own = buffers_in(back), {*map(buffer_of, inputs + outputs)}
         self.is_read = [buffer_of(y) in read for y in outputs]
         kept = [recording.whole(buffer) for buffer in sorted(read - own) if buffer < made]
-        self._forward = new_plan(recording, forward, range(len(inputs)), outputs + kept, kind)
+        self._forward = new_plan(recording, there, range(len(inputs)), outputs + kept, kind)
         given = [*inputs, *kept, *itertools.compress(outputs, self.is_read), *seeds]
         self._used = [buffer_of(x) in read for x in given]
-        gradients = [found[leaf] for leaf in leaves if leaf in found]
-        self._backward = new_plan(
-            recording, recording.steps, [*map(buffer_of, given)], gradients, kind
-        )
+        self._backward = new_plan(recording, back, [*map(buffer_of, given)], gradients, kind)
 
     def ordinary(self, arrays: Sequence[Array]) -> Any:
         return self._body(with_arrays(self._values, arrays))

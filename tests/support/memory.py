@@ -25,6 +25,28 @@ class Memory(np.ndarray):
         np.ndarray.__setitem__(self, _checked(key), value)
 
 
+class Float16s(Memory):
+    """What a kernel's Python sees in place of `halves.Halves`. It holds the bits."""
+
+    dtype = np.dtype(np.float32)
+    widen = staticmethod(lambda bits: np.float32(bits.view(np.float16)))
+    narrow = staticmethod(lambda value: np.float16(value).view(np.uint16))
+
+    def __getitem__(self, key):
+        found = super().__getitem__(key)
+        return found if type(key) is slice else self.widen(found)
+
+    def __setitem__(self, key, value):
+        np.ndarray.__setitem__(self, _checked(key), self.narrow(np.float32(value)))
+
+
+class BFloat16s(Float16s):
+    widen = staticmethod(lambda bits: np.uint32(int(bits) << 16).view(np.float32))
+    narrow = staticmethod(
+        lambda value: 0x7FC0 if np.isnan(value) else round(int(value.view(np.uint32)) / 65536)
+    )
+
+
 def _checked(key):
     for part in key if type(key) is tuple else (key,):
         if type(part) is not slice and part < 0:
@@ -64,6 +86,8 @@ class View:
         copies, at = self._find(x.ctypes.data, 0)
         if copies and x.size:
             x = copies[1][at : at + x.nbytes].view(x.dtype).reshape(x.shape)
+        if x.dtype.names:
+            return x.view(np.uint16).view(BFloat16s if "bfloat" in x.dtype.names[0] else Float16s)
         return x.view(Memory)
 
     def exchange(self, copies=None):

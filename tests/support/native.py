@@ -12,6 +12,7 @@ import re
 from unittest import mock
 
 import llvmlite.binding as llvm
+import numpy as np
 from numba.cuda.cudadrv import nvvm
 
 from jitops._core.jit import cubins
@@ -23,6 +24,11 @@ _registers = (ctypes.c_int32 * len(_REGISTERS))()
 _KINDS = {"float": ctypes.c_float, "double": ctypes.c_double}  # an integer has a whole register
 _libm = ctypes.CDLL(ctypes.util.find_library("m"))
 
+_ASSEMBLY = {
+    r"mov.u32 \$0, %lanemask_lt": ("i32", "@host.lanemask_lt", ""),
+    "cvt.f32.f16": ("float", "@host.cvt.f32.f16", "i16"),
+    "cvt.rn.f16.f32": ("i16", "@host.cvt.rn.f16.f32", "float"),
+}
 _PRELUDE = """
 declare i64 @host.collective(i32, i32, i64, i32)
 declare i32 @llvm.cttz.i32(i32, i1)
@@ -50,6 +56,13 @@ define i32 @host.match.any.sync.i64(i32 %m, i64 %v) {
   ret i32 %t }
 define i32 @host.match.any.sync.i32(i32 %m, i32 %v) {
   %w = zext i32 %v to i64  %r = call i32 @host.match.any.sync.i64(i32 %m, i64 %w)  ret i32 %r }
+define float @host.cvt.f32.f16(i16 %h) {
+  %w = zext i16 %h to i64  %r = call i64 @host.collective(i32 6, i32 0, i64 %w, i32 0)
+  %t = trunc i64 %r to i32  %f = bitcast i32 %t to float  ret float %f }
+define i16 @host.cvt.rn.f16.f32(float %f) {
+  %b = bitcast float %f to i32  %w = zext i32 %b to i64
+  %r = call i64 @host.collective(i32 7, i32 0, i64 %w, i32 0)  %t = trunc i64 %r to i16
+  ret i16 %t }
 define i32 @__nv_ffsll(i64 %x) {
   %z = call i64 @llvm.cttz.i64(i64 %x, i1 0)  %t = trunc i64 %z to i32  %p = add i32 %t, 1
   %none = icmp eq i64 %x, 0  %r = select i1 %none, i32 0, i32 %p  ret i32 %r }
@@ -97,6 +110,8 @@ class Native:
             3: lambda mask, value, at: s.syncthreads_or(value),
             4: lambda mask, value, at: s.syncwarp(mask),
             5: lambda mask, value, at: s.match_any_sync(mask, value),
+            6: lambda mask, value, at: np.uint16(value).view("f2").astype("f4").view("u4"),
+            7: lambda mask, value, at: np.uint32(value).view("f4").astype("f2").view("u2"),
             8: s.shfl_sync,
             9: s.shfl_up_sync,
             10: s.shfl_down_sync,
@@ -134,9 +149,9 @@ class Native:
 def _for_host(text):
     text = re.sub(r"^(target |!nvvm|!\d+ = .*@).*$", "", nvvm.llvm_replace(text), flags=re.M)
     text = text.replace("llvm.nvvm.", "host.")
-    lane_mask = r'asm sideeffect "mov.u32 \$0, %lanemask_lt;", "=r"'
-    if re.search(lane_mask, text):
-        text = re.sub(lane_mask, "@host.lanemask_lt", text) + "\ndeclare i32 @host.lanemask_lt()"
+    for instruction, (result, name, takes) in _ASSEMBLY.items():
+        text, found = re.subn(rf'asm\s+(sideeffect )?"{instruction}[^"]*", "[^"]*"', name, text)
+        text += f"\ndeclare {result} {name}({takes})" * bool(found)
     return re.sub(r"^(@\S+ = )(addrspace\(3\))", r"\1internal \2", text, flags=re.M)
 
 

@@ -8,8 +8,6 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-"""Stands for the dtype that NumPy lacks."""
 _FLOAT64 = np.dtype(np.float64)
 
 

@@ -97,7 +97,7 @@ def tensor_of_view(x: Any) -> Any:
 
 @functools.cache
 def torch_dtype(dtype: np.dtype[Any]) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
+    return getattr(sys.modules["torch"], dtype.names[0] if dtype.names else dtype.name)
 
 
 def refuse_capture(what: str, device: int) -> None:

@@ -29,6 +29,8 @@ READY_ON_HOST = {*NOT_ARRAYS, ndarray}
 """The types that a CPU variant takes as they are."""
 PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 """The dtypes that kernels are compiled for."""
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+"""Stands for the dtype that NumPy lacks."""
 _MASKED = "must not be a masked array, or hold one: fill it, or select the valid elements"
 _UNSUBCLASSED = ("cupy", "torch", "torch.nn.parameter")
 _JAX_ALIGNMENT = 256  # XLA's kernels count on 16 bytes, and the libraries that it calls on this
@@ -273,6 +275,8 @@ class _Torch(Replayed):
         return (address, key) if address else None
 
     def layout_of(self, x: Array) -> Any:
+        if self.dtype_name(x) == "bfloat16":
+            return BFLOAT16, *self.layout_of(x.detach().view(sys.modules["torch"].int16))[1:]
         view = self.unwrap(x)
         return view.dtype, view.shape, view.strides
 
@@ -320,6 +324,12 @@ class _HostTorch(_Torch):
     @property
     def from_numpy(self) -> Any:
         return sys.modules["torch"].from_numpy
+
+    def from_any(self, x: ndarray) -> Array:
+        """`from_numpy` that takes `BFLOAT16` too."""
+        if x.dtype != BFLOAT16:
+            return self.from_numpy(x)
+        return self.from_numpy(x.view(np.int16)).view(sys.modules["torch"].bfloat16).data
 
     def layout_for(self, x: Array) -> Any:
         return None

@@ -55,6 +55,14 @@ _CONSTANT, _NUMBER, _KEEP_HALF, _TEXT, _STORED, _OUT = map(
 )
 
 
+class Widened:
+    """In a recording, an argument or a result whose caller has half precision (see `widening`)."""
+
+    def __init__(self, array: Array, name: str, given: Array) -> None:
+        self.array = array  # in float32
+        self.name, self.given = name, given  # of the dtype, and an argument that has it
+
+
 def is_plain(x: Any) -> bool:
     """Whether `x` is an array that needs no crossing."""
     return type(x) is ndarray and x.dtype in PLAIN_DTYPES
@@ -94,7 +102,7 @@ class Boundary:
                 first = first or name
                 continue
             try:
-                kind = kind_of(value)
+                kind = kind_of(value := value.array if type(value) is Widened else value)
                 if kind is None:
                     continue
                 device = kind.device(value)
@@ -145,7 +153,7 @@ class Boundary:
             return value
         kind = kind_of(value)
         if kind is None:
-            return self._adopt(name, value, role)
+            return (self._widened if type(value) is Widened else self._adopt)(name, value, role)
         if kind is TRACED and role & _CONSTANT:
             return self.take(name, value.array, role)
         dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
@@ -177,6 +185,14 @@ class Boundary:
                 "requires grad: differentiate with one of the two libraries"
             )
         return raw
+
+    def _widened(self, name: str, value: Widened, role: int) -> Array:
+        if value.name == "bfloat16" or not role & _KEEP_HALF:
+            self.halves[name] = value.name, value
+            return self.take(name, value.array, role)
+        if isinstance(value.array, Traced) and not role & _CONSTANT:
+            raise TypeError(f"{name} is differentiated in float32 by this recording")
+        return value.given
 
     def _adopt(self, name: str, value: Any, role: int) -> Array:
         """Make an array on this call's device from a list, a number or a pandas object."""
@@ -255,6 +271,9 @@ class Boundary:
 
     def _narrow(self, leaf: Any, half: tuple[str, Array]) -> Any:
         (dtype, source), kind = half, NUMPY if isinstance(leaf, np.generic) else kind_of(leaf)
+        if type(source) is Widened:  # the recording refuses whatever else this may be
+            is_final = kind is not None and leaf.dtype != np.float32
+            return leaf if is_final or leaf is None else Widened(leaf, dtype, source.given)
         if kind is None or kind.dtype_name(leaf) != "float32":
             return leaf
         if any(leaf is value for _, value, _ in self._written):

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 from numpy import empty, ndarray
 
-from jitops._core.arrays.kinds import PLAIN_DTYPES, Array, like_numpy
+from jitops._core.arrays.kinds import BFLOAT16, PLAIN_DTYPES, Array, like_numpy
+from jitops._core.calls import widening
 from jitops._core.calls.sketch import (
     Address,
     CheckFailed,
+    Launch,
     Recording,
     Sketch,
     Step,
@@ -81,16 +83,18 @@ class HostRecording(Recording):
     sketch, diverted = HostSketch, threads.diverted
 
     def __init__(self) -> None:
-        self.device, self.sizes, self.steps = SimpleNamespace(id=CPU), [], []
+        self.device, self.sizes, self.steps, self.conversions = SimpleNamespace(id=CPU), [], [], []
 
     def _note_launch(self, function: Any, n: int, work: int, args: Any) -> None:  # type: ignore[override]
-        numbers: list[Any] = []
+        def build(args: Any) -> Step:
+            numbers: list[Any] = []
+            if (entry := entry_of(function, spread(args, numbers, _no_address))) is None:
+                raise Unrecordable
+            return Step((entry, n, work // threads.PLANNED_GRAIN), numbers)
+
         if not (crew.AVAILABLE and type(function) is Kernel):
             raise Unrecordable
-        entry = entry_of(function, spread(args, numbers, _no_address))
-        if entry is None:
-            raise Unrecordable
-        self.steps.append(Step((entry, n, work // threads.PLANNED_GRAIN), numbers))
+        self.steps.append(Launch(function, args, build))
 
 
 def _no_address(x: ndarray) -> int:
@@ -115,6 +119,8 @@ class HostPlan:
             raise Unrecordable
         self._layouts = [(x.shape, x.dtype) for x in outputs] + [(scratch, _BYTE)] * bool(scratch)
         self._count, self._wrap = len(outputs), kind and kind.from_numpy
+        if any(x.dtype == BFLOAT16 for x in outputs):
+            self._wrap = kind.from_any
         self._pack = struct.Struct(f"{len(given) + len(self._layouts)}q").pack
         self._threads, records = 1, []
         for (entry, n, parts), numbers in steps:
@@ -149,17 +155,19 @@ class NumPyPlans(dict[Any, Any]):
         self._body = body
         self._calls: dict[Any, int] = {}
 
-    def missing(self, key: Any, *values: Any) -> None:
+    def missing(self, key: Any, *values: Any) -> Any:
         if not all(map(_can_be_keyed, values)) or ... in key:
-            return
+            return None
         if len(self._calls) >= _MOST_SIGNATURES:
             self.clear()
         self._calls[key] = calls = self._calls.get(key, 0) + 1
-        if calls >= OFTEN:
+        at_once = calls > 0 and any(type(x) is ndarray and widening.is_large(x) for x in values)
+        if at_once or calls >= OFTEN:
             try:
                 self[key] = self._recorded(values)
             except Exception:  # if it is the caller's error, the ordinary call raises it again
                 self[key] = None
+        return replay(key, *values) if at_once and (replay := self.get(key)) else None
 
     def clear(self) -> None:
         super().clear()
@@ -169,10 +177,11 @@ class NumPyPlans(dict[Any, Any]):
         with HostRecording() as recording:
             inputs = [recording.given(*_layout(x)) for x in (None, *values)]
             pairs = zip(inputs[1:], values, strict=True)
-            result = self._body(tuple(new if type(x) is ndarray else x for new, x in pairs))
-        several = type(result) is tuple
-        outputs = result if several else [result]
-        run = HostPlan(recording, recording.steps, range(len(inputs)), outputs, None).run
+            given = [widening.argument(new) if type(x) is ndarray else x for new, x in pairs]
+            several = type(result := self._body(tuple(given))) is tuple
+            outputs = [*map(widening.result, result if several else [result])]
+        (steps,) = widening.settled(recording, outputs, recording.steps)
+        run = HostPlan(recording, steps, range(len(inputs)), outputs, None).run
 
         def replay(*values: Any) -> Any:
             try:
@@ -198,5 +207,5 @@ def _can_be_keyed(x: Any) -> bool:
     if type(x) is tuple:
         return all(type(item) is int for item in x)
     if type(x) is ndarray:
-        return x.dtype in PLAIN_DTYPES
+        return x.dtype in PLAIN_DTYPES or x.dtype == np.float16
     return x is None or type(x) in (bool, int, float, str)

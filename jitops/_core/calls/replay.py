@@ -23,7 +23,7 @@ from jitops._core.arrays.kinds import (
     device_of,
     in_dual_level,
 )
-from jitops._core.calls import host_plans
+from jitops._core.calls import host_plans, widening
 from jitops._core.calls.sketch import (
     Address,
     CheckFailed,
@@ -158,14 +158,14 @@ def with_arrays(values: tuple[Any, ...], arrays: Iterable[Any]) -> tuple[Any, ..
 def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
     new_recording, new_plan = call.tools()
     with new_recording() as recording:
-        result = body(with_arrays(values, call.sketches(recording)))
-    if type(result) is not Pending:
-        several = type(result) is tuple
-        result = Pending(
-            (lambda *x: x) if several else lambda x: x, result if several else [result]
-        )
+        result = body(with_arrays(values, [*map(widening.argument, call.sketches(recording))]))
+        if type(result) is not Pending:
+            several = type(result) is tuple
+            outputs = [*map(widening.result, result if several else [result])]
+            result = Pending((lambda *x: x) if several else lambda x: x, outputs)
     finish, given = result.finish, range(len(call.arrays))
-    plan = new_plan(recording, recording.steps, given, result.arrays, call.kind)
+    (steps,) = widening.settled(recording, result.arrays, recording.steps)
+    plan = new_plan(recording, steps, given, result.arrays, call.kind)
     return lambda call: finish(*plan.run(call.addresses))
 
 
@@ -194,7 +194,8 @@ class Plans:
         if type(replay := self._replays.get(key, 0)) is int:  # the calls so far
             if len(self._replays) >= _MOST_PLANS:
                 self._replays.clear()
-            if replay + 1 < often:
+            at_once = not replay and any(widening.is_large(detach(x)) for x in call.arrays)
+            if replay + 1 < often and not at_once:
                 self._replays[key] = replay + 1
                 return None
             try:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import BFLOAT16 as BFLOAT16
 from jitops._core.arrays.dtypes import float_dtype
+from jitops._core.arrays.kinds import BFLOAT16 as BFLOAT16
 from jitops._core.checks import as_axes
 
 # Where torch's autocast makes an op's result float32, as it does for torch's op of the same kind.

@@ -21,8 +21,8 @@ from jitops._core import devices, tree
 from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, like_cupy
 from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.jit.compile import rule
-from jitops._core.jit.cuda import cuda_kernel, diverted
-from jitops._core.jit.driver import Dimensions, Program, read_words
+from jitops._core.jit.cuda import CudaKernel, cuda_kernel, diverted
+from jitops._core.jit.driver import Dimensions, read_words
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.scalar import itself, sqrt
@@ -75,6 +75,14 @@ class Step(NamedTuple):
 
     run: Any  # on the CPU: the kernel's entry, its range, and the parts that it is worth
     numbers: list[Any]  # with an `Address` for each pointer
+
+
+class Launch(NamedTuple):
+    """A kernel's call, before it is compiled. ``build(args)`` gives its `Step`."""
+
+    kernel: Any
+    args: tuple[Any, ...]
+    build: Callable[[tuple[Any, ...]], Step]
 
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
@@ -293,7 +301,8 @@ class Recording:
     def __init__(self) -> None:
         self.device: Any = devices.cupy().cuda.Device()
         self.sizes: list[int] = []  # the bytes in each buffer; -1 if the caller owns it
-        self.steps: list[Step] = []
+        self.steps: list[Launch | Step] = []
+        self.conversions: list[Any] = []  # see `widening`: the launch, the float32 side, the other
 
     def __enter__(self) -> Recording:
         self._token = self.diverted.set(self._note_launch)
@@ -324,12 +333,14 @@ class Recording:
     def zeros(self, shape: Any, dtype: Any = float) -> Sketch:
         return self.full(shape, 0, dtype)
 
-    def _note_launch(
-        self, program: Program, dimensions: Dimensions, flat: list[Any], args: Any
-    ) -> None:
+    def _note_launch(self, kernel: CudaKernel, size: Dimensions | int, args: Any) -> None:
+        def build(args: Any) -> Step:
+            program, dimensions, flat = kernel.prepared(size, args)
+            return Step(functools.partial(program, dimensions), flat)
+
         if any(isinstance(x, devices.cupy().ndarray) for x in tree.leaves(args)):
             _refuse()  # its address will not last
-        self.steps.append(Step(functools.partial(program, dimensions), flat))
+        self.steps.append(Launch(kernel, args, build))
 
 
 def buffer_of(x: Sketch) -> int:

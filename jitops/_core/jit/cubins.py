@@ -22,6 +22,7 @@ from jitops._core import devices
 from jitops._core.jit import cache
 from jitops._core.jit.compile import bind, jit_enabled, key_of
 from jitops._core.jit.fingerprint import Deferred
+from jitops._core.jit.halves import type_of
 from jitops._core.jit.signatures import Signature, example
 
 _PACKAGES = (
@@ -120,7 +121,7 @@ def build(
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba.cuda.typing.typeof import typeof
 
-    types = tuple(map(typeof, example(signature)))
+    types = tuple(type_of(x, typeof) for x in example(signature))
     how = {"device": False, "abi": "numba", "cc": divmod(arch, 10), "launch_bounds": bounds}
     code, _ = module.compile(bind(function).function, types, debug=False, output="ltoir", **how)
 

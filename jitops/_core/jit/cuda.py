@@ -19,7 +19,7 @@ BLOCK = 256  # threads in a block, where a kernel has no reason to differ
 
 Size = int | tuple[int, ...]
 diverted: ContextVar[Callable[..., None] | None] = ContextVar("diverted", default=None)
-"""While set, it gets each launch in place of the GPU: program, dimensions, numbers, arguments."""
+"""While set, it gets each launch in place of the GPU: the kernel, its size and its arguments."""
 
 
 def _three(size: Size) -> tuple[int, ...]:
@@ -41,32 +41,32 @@ class CudaKernel:
         cubin = cubin_of(self.function, signature, self.bounds, devices.architecture())
         return Program(cubin, packer(self.function.__name__, signature, cubin.parameters))
 
-    def _prepare(self, args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
+    def prepared(self, size: Any, args: Any) -> tuple[Program, Dimensions, list[Any]]:
+        """What to launch, given the dimensions or the threads of `cover`."""
         flat: list[Any] = []
         key = devices.current_device(), spread(args, flat)
         if (program := self._programs.get(key)) is None:
             program = self._programs.setdefault(key, self._load(key[1]))
-        return program, flat
+        if type(size) is not tuple:
+            size = min(-(-size // BLOCK), program.resident_blocks(BLOCK)), 1, 1, BLOCK, 1, 1
+        return program, size, flat
+
+    def _queue(self, size: Any, args: Any) -> None:
+        if (divert := diverted.get()) is None:
+            program, dimensions, flat = self.prepared(size, args)
+            program(dimensions, current_stream(), flat)
+        else:
+            divert(self, size, args)
 
     def launch(self, grid: Size, block: Size, *args: Any) -> None:
         """Queue the kernel. An empty grid does nothing."""
-        dimensions: Any = _three(grid) + _three(block)
-        if all(dimensions):
-            _queue(*self._prepare(args), dimensions, args)
+        if all(dimensions := _three(grid) + _three(block)):
+            self._queue(dimensions, args)
 
     def cover(self, threads: int, *args: Any) -> None:
         """Queue a grid-stride loop, on so many `threads` or on as many as the GPU runs at once."""
         if threads:
-            program, flat = self._prepare(args)
-            blocks = min(-(-threads // BLOCK), program.resident_blocks(BLOCK))
-            _queue(program, flat, (blocks, 1, 1, BLOCK, 1, 1), args)
-
-
-def _queue(program: Program, flat: list[Any], dimensions: Dimensions, args: Any) -> None:
-    if (divert := diverted.get()) is None:
-        program(dimensions, current_stream(), flat)
-    else:
-        divert(program, dimensions, flat, args)
+            self._queue(threads, args)
 
 
 def cuda_kernel(function: Any = None, /, *, max_threads: int = BLOCK, min_blocks: int = 2) -> Any:

@@ -6,10 +6,10 @@ import inspect
 import struct
 from typing import Any, NamedTuple
 
-import numba
 from llvmlite import binding
 
 from jitops._core.jit.compile import Kernel
+from jitops._core.jit.halves import type_of
 from jitops._core.jit.numba_internals import compiler_lock, native_function
 from jitops._core.jit.signatures import Signature, addresses_in, example, packer
 
@@ -58,7 +58,7 @@ def _built(kernel: Kernel, signature: Signature) -> Entry | None:
     code, args = kernel.function.__code__, (0, 0, *example(signature))
     if code.co_flags & inspect.CO_VARARGS:
         args = (*args[: code.co_argcount], args[code.co_argcount :])
-    if not (found := native_function(kernel.dispatcher, tuple(map(numba.typeof, args)))):
+    if not (found := native_function(kernel.dispatcher, tuple(map(type_of, args)))):
         return None
     address, types = found[0], found[1][2:]
     if len(types) > MOST_WORDS:

@@ -16,14 +16,15 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule, variant
+from jitops._core.jit.halves import first_element, is_array, loaded, stored
 
 WIDEST = 16  # bytes in one load
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
     """A pointer to `width` elements of a flat array as one vector, and its alignment."""
-    element = context.get_data_type(kind.dtype)
-    first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
+    first = builder.gep(first_element(context, builder, kind, array), [at])
+    element = first.type.pointee
     size = width * context.get_abi_sizeof(element)
     return builder.bitcast(first, ir.VectorType(element, width).as_pointer()), min(size, WIDEST)
 
@@ -39,21 +40,20 @@ def fetcher(width: int, count: int = 1) -> Callable[[Any, int, int], Any]:
     @intrinsic
     def load(context: Any, values: Any, at: Any, apart: Any) -> Any:
         kinds = [
-            types.UniTuple(kind.dtype, width * count) if isinstance(kind, types.Array) else kind
-            for kind in values
+            types.UniTuple(kind.dtype, width * count) if is_array(kind) else kind for kind in values
         ]
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             results = [builder.extract_value(args[0], k) for k in range(len(kinds))]
             for k, kind in enumerate(values):
-                if isinstance(kind, types.Array):
-                    model, at, elements = context.data_model_manager[kind.dtype], args[1], []
+                if is_array(kind):
+                    at, elements = args[1], []
                     for _ in range(count):
                         pointer, align = _pointer(context, builder, kind, results[k], at, width)
                         vector, at = builder.load(pointer, align=align), builder.add(at, args[2])
                         for lane in range(width):
                             element = builder.extract_element(vector, ir.IntType(32)(lane))
-                            elements.append(model.from_data(builder, element))
+                            elements.append(loaded(context, builder, kind, element))
                     results[k] = context.make_tuple(builder, kinds[k], elements)
             return context.make_tuple(builder, signature.return_type, results)
 
@@ -108,11 +108,11 @@ def unrolled(step: Callable[[Any, int, Any], Any]) -> Callable[[Any, Any], Any]:
 def _store(context: Any, out: Any, at: Any, quad: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer, align = _pointer(context, builder, out, args[0], args[1], 4)
-        vector, model = pointer.type.pointee(None), context.data_model_manager[out.dtype]
+        vector = pointer.type.pointee(None)
         for lane, kind in enumerate(quad):
             element = context.cast(builder, builder.extract_value(args[2], lane), kind, out.dtype)
             place = ir.IntType(32)(lane)
-            vector = builder.insert_element(vector, model.as_data(builder, element), place)
+            vector = builder.insert_element(vector, stored(context, builder, out, element), place)
         builder.store(vector, pointer, align=align)
 
     return types.void(out, types.int64, quad), build
@@ -129,15 +129,15 @@ variant(store_quad, "cuda")(lambda *_: lambda out, at, quad: _store(out, at, qua
 
 @intrinsic
 def _positions(context: Any, values: Any) -> Any:
-    arrays = [k for k, kind in enumerate(values) if isinstance(kind, types.Array)]
+    arrays = [k for k, kind in enumerate(values) if is_array(kind)]
     result = types.UniTuple(types.int64, len(arrays))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         found, word = [], ir.IntType(64)
         for k in arrays:
-            array = context.make_array(values[k])(context, builder, builder.extract_value(*args, k))
-            size = context.get_abi_sizeof(context.get_data_type(values[k].dtype))
-            found.append(builder.udiv(builder.ptrtoint(array.data, word), word(size)))
+            first = first_element(context, builder, values[k], builder.extract_value(*args, k))
+            size = context.get_abi_sizeof(first.type.pointee)
+            found.append(builder.udiv(builder.ptrtoint(first, word), word(size)))
         return context.make_tuple(builder, result, found)
 
     return result(values), build

@@ -10,6 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule
+from jitops._core.jit.halves import first_element, is_halves
 from jitops._core.rules.prefetch import LINE, emit_prefetch
 
 STACK_ITEMS = 4096
@@ -51,8 +52,9 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
     """Start to load `STREAMED` elements. This is only a hint, so they may lie past the end."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        first = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        for offset in range(0, STREAMED * array.dtype.bitwidth // 8, LINE):
+        first = builder.gep(first_element(context, builder, array, args[0]), [args[1]])
+        itemsize = 2 if is_halves(array) else array.dtype.bitwidth // 8
+        for offset in range(0, STREAMED * itemsize, LINE):
             emit_prefetch(builder, first, ir.IntType(32)(offset))
 
     return types.void(array, types.int64), build

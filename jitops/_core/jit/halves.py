@@ -1,0 +1,174 @@
+"""Flat arrays of half precision that a kernel takes for float32: each load and store converts."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import extending, types
+from numba.core import cgutils
+
+from jitops._core.jit.fingerprint import fingerprint
+from jitops._core.jit.numba_internals import current_target
+
+T = TypeVar("T")
+_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_BITS = types.Array(types.uint16, 1, "C")
+_FLOAT32 = np.dtype(np.float32)
+_INLINED = {"target": "generic", "strict": False, "jit_options": {"forceinline": True}}
+
+
+class Halves(types.Type):
+    """Their Numba type. One that is `written` cannot be read, which would round too early."""
+
+    dtype = types.float32
+
+    def __init__(self, label: str) -> None:
+        self.stored, use, _ = label.split("_")
+        self.written = use == "written"
+        super().__init__(label)
+
+
+def takes_halves(kernel: T) -> T:
+    """Mark a kernel whose flat float32 arrays may be `Halves`. It must not allocate."""
+    vars(kernel)["takes_halves"] = True
+    return kernel
+
+
+@functools.cache
+def dtype_for(stored: str, written: bool) -> np.dtype[Any]:
+    """The dtype that makes an argument `Halves`. Its name ties cached builds to this code."""
+    code = fingerprint(widen, narrow)
+    return np.dtype([(f"{stored}_{'written' if written else 'read'}_{code}", np.uint16)])
+
+
+def type_of(value: Any, typeof: Any = numba.typeof) -> Any:
+    """The Numba type of an argument."""
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([type_of(x, typeof) for x in value])
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return Halves(*value.dtype.names)
+    return typeof(value)
+
+
+@functools.cache
+def cpu_converts() -> bool:
+    """Whether the processor has instructions for float16. Numba links no stand-in for them."""
+    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None:
+        return False
+    is_arm = binding.get_process_triple().startswith(("aarch64", "arm64"))
+    return is_arm or bool(numba.config.ENABLE_AVX and binding.get_host_cpu_features().get("f16c"))
+
+
+def widen(builder: Any, stored: str, on_gpu: bool, bits: Any) -> Any:
+    if stored == "bfloat16":
+        return builder.bitcast(builder.shl(builder.zext(bits, _I32), _I32(16)), _F32)
+    if on_gpu:
+        kind = ir.FunctionType(_F32, [_I16])
+        return builder.asm(kind, "cvt.f32.f16 $0, $1;", "=f,h", [bits], False)
+    return builder.fpext(builder.bitcast(bits, ir.HalfType()), _F32)
+
+
+def narrow(builder: Any, stored: str, on_gpu: bool, value: Any) -> Any:
+    """To the nearest, and to an even one of two."""
+    if stored == "bfloat16":
+        bits = builder.bitcast(value, _I32)
+        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    if on_gpu:
+        kind = ir.FunctionType(_I16, [_F32])
+        return builder.asm(kind, "cvt.rn.f16.f32 $0, $1;", "=h,f", [value], False)
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
+
+
+def is_halves(kind: Any) -> bool:
+    return hasattr(kind, "stored")  # a kernel's fingerprint cannot reach the class
+
+
+def is_array(kind: Any) -> bool:
+    return isinstance(kind, types.Array) or is_halves(kind)
+
+
+def first_element(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """Within an intrinsic, the pointer to the memory of an array or of `Halves`."""
+    return cgutils.create_struct_proxy(kind)(context, builder, array).data
+
+
+def loaded(context: Any, builder: Any, kind: Any, element: Any) -> Any:
+    """Within an intrinsic, the value of an element as it lies in an array or in `Halves`."""
+    if not is_halves(kind):
+        return context.data_model_manager[kind.dtype].from_data(builder, element)
+    if kind.written:
+        raise TypeError("a result of half precision cannot be read")
+    return widen(builder, kind.stored, current_target() == "cuda", element)
+
+
+def stored(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """The inverse of `loaded`."""
+    if not is_halves(kind):
+        return context.data_model_manager[kind.dtype].as_data(builder, value)
+    if not kind.written:
+        raise TypeError("an argument of half precision cannot be changed")
+    return narrow(builder, kind.stored, current_target() == "cuda", value)
+
+
+@extending.register_model(Halves)
+class _Model(extending.models.ArrayModel):  # type: ignore[name-defined]
+    def __init__(self, manager: Any, kind: Halves) -> None:
+        super().__init__(manager, _BITS)
+        self._fe_type = kind
+
+
+def _same(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return args[-1]
+
+
+@extending.intrinsic
+def _bits(context: Any, x: Any) -> Any:
+    return _BITS(x), _same
+
+
+@extending.intrinsic
+def _like(context: Any, x: Any, bits: Any) -> Any:
+    return (x(x, bits), _same) if bits == _BITS else None
+
+
+@extending.intrinsic
+def _load(context: Any, x: Any, bits: Any) -> Any:
+    return x.dtype(x, types.uint16), lambda c, builder, _, args: loaded(c, builder, x, args[1])
+
+
+@extending.intrinsic
+def _store(context: Any, x: Any, value: Any) -> Any:
+    return types.uint16(x, x.dtype), lambda c, builder, _, args: stored(c, builder, x, args[1])
+
+
+@extending.overload(operator.getitem, **_INLINED)
+def _getitem(x: Any, at: Any) -> Any:
+    if not isinstance(x, Halves):
+        return None
+    if isinstance(at, types.Integer):
+        return lambda x, at: _load(x, _bits(x)[at])
+    return lambda x, at: _like(x, _bits(x)[at])
+
+
+@extending.overload(operator.setitem, **_INLINED)
+def _setitem(x: Any, at: Any, value: Any) -> Any:
+    def assign(x: Any, at: Any, value: Any) -> None:
+        _bits(x)[at] = _store(x, np.float32(value))
+
+    return assign if isinstance(x, Halves) and isinstance(at, types.Integer) else None
+
+
+@extending.overload(len, **_INLINED)
+def _len(x: Any) -> Any:
+    return (lambda x: len(_bits(x))) if isinstance(x, Halves) else None
+
+
+extending.overload_attribute(Halves, "dtype", **_INLINED)(lambda x: lambda x: _FLOAT32)

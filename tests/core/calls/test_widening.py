@@ -1,0 +1,107 @@
+"""Plans read and write half precision directly, and give what a widened copy would."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jitops as jo
+from jitops._core.calls import host_plans, sketch, widening
+from jitops._core.calls.op import op
+from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import map_rule
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+
+
+@pytest.fixture
+def scratch(monkeypatch):
+    """The bytes of each buffer that a plan's steps use, other than the arguments."""
+    sizes, settled = [], widening.settled
+
+    def noted(recording, *rest):
+        passes = settled(recording, *rest)
+        sizes.extend(recording.sizes[k] for steps in passes for k in sketch.buffers_in(steps))
+        return passes
+
+    monkeypatch.setattr(widening, "LARGE", 64)
+    monkeypatch.setattr(widening, "settled", noted)
+    return sizes
+
+
+_times = rule(lambda a, b: a * b)
+
+
+@op("a", "b")
+def product(a, b):
+    return map_rule(_times, a.shape, a.dtype, a, b)
+
+
+@HALVES
+def test_every_value_is_read_and_rounded_as_torch_does(dtype, device, tensor_on, scratch):
+    bits = np.arange(1 << 16).astype(np.int16)
+    if device.simulated:
+        bits = bits[(bits % 509 == 0) | ((bits + 1) % 1024 < 3) | (bits & 0x7FFF == 0x7F80)]
+    x = tensor_on(bits).view(dtype)
+    for factor in (1.0, 1.5, 1 + 2**-8, 1 + 2**-11, 0.3):
+        by = torch.full_like(x, factor, dtype=torch.float32)
+        got, want = product(x, by), (x * by).to(dtype)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+        assert (got.signbit() == want.signbit())[~want.isnan()].all()
+    assert max(scratch) == x.nbytes
+
+
+# Ours, torch's, the shapes, and whether the backward pass also needs no float32 copy.
+MATRIX, ROW, IMAGES = (6, 35), (35,), (2, 3, 5, 7)
+CALLS = {
+    "layer_norm": (jo.layer_norm, lambda x, *p: F.layer_norm(x, ROW, *p), [MATRIX, ROW, ROW], True),
+    "softmax": (jo.softmax, lambda x: x.softmax(-1), [MATRIX], False),
+    "logsumexp": (lambda x: jo.logsumexp(x, 1), lambda x: x.logsumexp(1), [IMAGES], True),
+    "huber": (jo.losses.huber, F.huber_loss, [MATRIX, MATRIX], False),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_both_passes(name, device, tensor_on, scratch, rng):
+    ours, theirs, shapes, is_direct = CALLS[name]
+    dtype = torch.float16 if name == "softmax" else torch.bfloat16
+    args = [tensor_on(rng.normal(size=(1 + np.prod(s)))).to(dtype)[1:].view(s) for s in shapes]
+    exact = [x.double().requires_grad_() for x in args]
+    want = theirs(*exact)
+    torch.testing.assert_close(ours(*args), want.to(dtype))
+    assert 0 < max(scratch) <= args[0].nbytes
+
+    got, seed = ours(*[x.requires_grad_() for x in args]), torch.rand_like(want).to(dtype)
+    got.mul_(1)  # as a result that is a view would forbid
+    slopes = [x.to(dtype) for x in torch.autograd.grad(want, exact, seed.double())]
+    assert "JitopsPlan" in str(got.grad_fn.next_functions)
+    torch.testing.assert_close(torch.autograd.grad(got, args, seed), slopes, rtol=0.02, atol=1e-4)
+    assert not is_direct or max(scratch) <= args[0].nbytes
+
+
+def test_variances_stay_float32_and_arrays_are_replayed(device, scratch, rng):
+    x = (300 * rng.normal(size=(40, 3))).astype(np.float16)
+    mean, var = device.call(jo.moments, x, 0)
+    assert (mean.dtype, var.dtype) == (np.float16, np.float32) and 0 < max(scratch) < x.nbytes
+    np.testing.assert_allclose([mean, var], [x.mean(0, float), x.var(0, float)], 1e-3)
+
+
+@HALVES
+def test_small_calls_keep_their_bits(dtype, rng):
+    x, ids = torch.tensor(rng.normal(size=(5, 7))).to(dtype), torch.tensor([0, 2, 2, 1, 0])
+    for call in (jo.softmax, lambda x: jo.segment_sum(x, ids, 3), lambda x: jo.gather(x, ids)):
+        first, *_, last = [call(x) for _ in range(host_plans.OFTEN + 1)]
+        assert first.dtype == last.dtype == dtype and torch.equal(first, last)
+
+
+def test_a_first_large_call_makes_no_widened_copy(rng):
+    x = rng.normal(size=(1024, 512)).astype(np.float16)
+    jo.softmax(x[1:])
+    tracemalloc.start()
+    try:
+        jo.softmax(x)
+        assert tracemalloc.get_traced_memory()[1] < 1.1 * x.nbytes
+    finally:
+        tracemalloc.stop()
