@@ -103,7 +103,8 @@ def segment_sum(
     data : array
         As in ``np.sum``, booleans and integers give 64-bit integers.
     segment_ids : integer array
-        In any order. Its shape is that of `data` from `axis` on, for as many axes as it has.
+        In any order, and fastest sorted. Its shape is that of `data` from `axis` on, for as many
+        axes as it has.
     num_segments : int, optional
         By default one more than the largest id.
     axis : int

@@ -6,7 +6,7 @@ import pytest
 
 import jitops as jo
 from jitops._core.jit.cuda import BLOCK, CudaKernel
-from jitops.scatter.kernels import accumulate_cpu
+from jitops.scatter.kernels import accumulate_cpu, sorted_cpu
 from tests.scatter import reference
 from tests.support import threads
 
@@ -33,6 +33,21 @@ def test_bucketed_rows_fill_the_empty_segments(name, ids, n, rng):
     data, ids = rng.normal(size=(2, 5, 9)).astype(np.float32), np.array(ids)
     want = reference.segment(name, data, ids, n, axis=1, mode="drop")
     np.testing.assert_allclose(segment(name)(data, ids, n, axis=1, mode="drop"), want, rtol=1e-6)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize(("name", "inner"), [("sum", 3), ("mean", 3), ("var", 1), ("argmin", 1)])
+def test_sorted_ids_and_those_that_only_seem_so(name, inner, rng, monkeypatch):
+    monkeypatch.setattr(sorted_cpu, "GRAIN", 1)
+    monkeypatch.setattr(sorted_cpu, "_SAMPLES", 1)
+    runs = np.repeat([2, 3, 4, 7, 8, 11], [1, 40, 2, 9, 8, 1])
+    data = rng.integers(-3, 3, (len(runs), inner)).astype(np.float32)
+    for at, stray in [(0, 2), *itertools.product(range(1, 60, 3), (-1, 0, 12, 99))]:
+        (ids := runs.copy())[at] = stray
+        want = reference.segment(name, data, ids, 14, mode="drop")
+        np.testing.assert_allclose(segment(name)(data, ids, 14, mode="drop"), want, 1e-5, 1e-6)
+    with pytest.raises(IndexError, match="got 99"):
+        segment(name)(data, ids, 14)
 
 
 @pytest.mark.usefixtures("as_if_large")

@@ -17,6 +17,7 @@ from jitops._core.jit.threads import GRAIN, run_parts, run_ranges, threads_for
 from jitops._core.rules.prefetch import PADDING, prefetch
 from jitops.scatter.kernels.bucket_cpu import fold_in_buckets, is_sparse
 from jitops.scatter.kernels.combine import ASSIGN, Combine, accumulator, identity
+from jitops.scatter.kernels.sorted_cpu import seems_sorted, walker
 from jitops.scatter.slots import Items, Slots
 
 u64 = np.uint64
@@ -142,6 +143,23 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], form: int) -> tuple[Kernel
     return stream, staged
 
 
+@functools.cache
+def _sorted_rows(combine: Combine, dtype: np.dtype[Any]) -> Kernel:
+    apply, wide = combine.apply, accumulator(combine, dtype).type
+
+    @rule
+    def of_rows(row: Any, own: Any, data: Any, first: int, stop: int, n: int, start: Any) -> None:
+        for j in range(u64(n)):
+            own[j] = apply(wide(start), wide(data[u64(first * n) + j]))
+        for i in range(first + 1, stop):
+            for j in range(u64(n)):
+                own[j] = apply(own[j], wide(data[u64(i * n) + j]))
+        for j in range(u64(n)):
+            row[j] = own[j]
+
+    return walker(of_rows, wide, 1)
+
+
 def _form(slots: Slots) -> int:
     if slots.inner > 1:
         return _ROWS
@@ -210,6 +228,11 @@ def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -
     """
     ids, outer, inner = slots.ids, slots.outer, slots.inner
     work, (stream, staged) = outer * ids.size * inner, _streamer(combine, out.dtype, _form(slots))
+    if start is not None and items[2] == inner > 1 and seems_sorted(slots):
+        args = out, ids, slots.n, inner, items[0], out.dtype.type(start)
+        if not run_ranges(_sorted_rows(combine, out.dtype), ids.size, work, *args):
+            slots.report(False)
+            return
     parts = parts_for(slots, inner, work, staged=staged, may_split=combine is not ASSIGN)
     if start is not None and parts:
         out.fill(start)

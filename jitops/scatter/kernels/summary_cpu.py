@@ -22,6 +22,7 @@ from jitops.scatter.kernels.bucket_cpu import (
     run_buckets,
     slot_of,
 )
+from jitops.scatter.kernels.sorted_cpu import seems_sorted, walker
 from jitops.scatter.kernels.summaries import Summary
 from jitops.scatter.slots import Slots
 
@@ -34,6 +35,7 @@ class _Kernels(NamedTuple):
     part: Kernel
     join: Kernel
     buckets: Kernel
+    runs: Kernel
 
 
 @functools.cache
@@ -143,7 +145,46 @@ def _kernels(summary: Summary, dtype: np.dtype[Any], scalar: bool) -> _Kernels:
                 count = min(1 << bits, n - (b << bits))
                 emit(out[(o * n + (b << bits)) * inner :], table, count, inner, *ending)
 
-    return _Kernels(kind, summarize_planes, summarize_part, join_parts, summarize_buckets)
+    @rule
+    def item_at(data: Any, i: int) -> Any:
+        return of_item(kind(data[u64(i)]), kind(i))
+
+    @rule
+    def of_values(
+        row: Any, _: Any, data: Any, first: int, stop: int, __: int, correction: float, fill: Any
+    ) -> None:
+        """In registers. The two halves of a long run do not wait for each other."""
+        state, half, one = item_at(data, first), (stop - first) >> 1, kind(1)
+        done = first + 1
+        if half > 3:
+            other, done = item_at(data, first + half), first + 2 * half
+            for k in range(1, half):
+                state = merge(state, kind(k), item_at(data, first + k), one)
+                other = merge(other, kind(k), item_at(data, first + half + k), one)
+            state = merge(state, kind(half), other, kind(half))
+        for i in range(done, stop):
+            state = merge(state, kind(i - first), item_at(data, i), one)
+        count = stop - first - correction
+        row[0] = row.dtype.type(finish(state, count)) if count > 0 else fill
+
+    @rule
+    def of_rows(
+        row: Any,
+        table: Any,
+        data: Any,
+        first: int,
+        stop: int,
+        inner: int,
+        correction: float,
+        fill: Any,
+    ) -> None:
+        table[0] = 0
+        for i in range(first, stop):
+            put(table, u64(0), inner, data, i)
+        emit(row, table, 1, inner, correction, fill)
+
+    runs = walker(of_values if scalar else of_rows, kind, width)
+    return _Kernels(kind, summarize_planes, summarize_part, join_parts, summarize_buckets, runs)
 
 
 def summarize(out: Array, data: Array, slots: Slots, summary: Summary, *ending: Any) -> None:
@@ -151,6 +192,11 @@ def summarize(out: Array, data: Array, slots: Slots, summary: Summary, *ending: 
     ids, m, outer, n, inner = slots.ids, slots.ids.size, slots.outer, slots.n, slots.inner
     loops, width = _kernels(summary, data.dtype, inner == 1), 1 + summary.width * inner
     work = outer * m * width
+    if seems_sorted(slots) and not run_ranges(
+        loops.runs, m, work, out, ids, n, inner, data, *ending
+    ):
+        slots.report(False)
+        return
     parts = parts_for(slots, width, work, staged=True)
     if parts == 1:
         missed = run_ranges(loops.planes, outer, work, out, ids, n, inner, data, *ending)
