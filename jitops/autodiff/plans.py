@@ -64,8 +64,8 @@ class _Passes:
             starts = zip(sources, [*map(widening.widened, seeds)], strict=True)
             if not (found := backpropagate(starts, calls, targets)):
                 raise Unrecordable
-            reached = [pair for pair in zip(leaves, inputs, strict=True) if pair[0] in found]
-            gradients = [widening.narrowed(found[leaf], x) for leaf, x in reached]
+            reached = zip(leaves, inputs, strict=True)
+            gradients = [widening.narrowed(found[at], x) for at, x in reached if at in found]
         there, back = widening.settled(recording, outputs + gradients, forward, recording.steps)
         self.outputs, self._seeds = len(outputs), [*map(kind.layout_for, seeds)]
         self.has_gradient = [leaf in found for leaf in leaves]

@@ -20,8 +20,8 @@ from jitops.torch import calls
 @functools.cache
 def _record_type(keys: tuple[str, ...]) -> Any:
     """Stands in for a dict, which no node can give."""
-    record: Any = collections.namedtuple("record", [f"x{k}" for k in range(len(keys))])  # type: ignore[misc]
-    record.dict_keys = keys
+    record = collections.namedtuple("record", [f"x{k}" for k in range(len(keys))])  # type: ignore[misc]
+    record.dict_keys = keys  # type: ignore[attr-defined]
     return record
 
 

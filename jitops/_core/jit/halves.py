@@ -119,7 +119,7 @@ def stored(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 @extending.register_model(Halves)
-class _Model(extending.models.ArrayModel):  # type: ignore[name-defined]
+class _Model(extending.models.ArrayModel):
     def __init__(self, manager: Any, kind: Halves) -> None:
         super().__init__(manager, _BITS)
         self._fe_type = kind
