@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
+from jitops._core.calls.op import op
 from tests.support import run_python
 from tests.torch.test_torch_rows import Model, make_fx, torch
 
@@ -168,7 +169,8 @@ def test_what_a_trace_would_freeze_is_refused(call):
         return x + 1
 
     x = torch.ones(3, 2)
-    for trace in (make_fx(function), lambda x: torch.jit.trace(function, x)):
+    tracers = [make_fx(function), lambda x: torch.jit.trace(function, x)]
+    for trace in tracers[: 1 + hasattr(torch.jit, "trace")]:
         with pytest.raises(TypeError, match="under torch"):
             trace(x)
     assert compiled(function, fullgraph=False)(x).shape == x.shape
@@ -262,6 +264,14 @@ def test_without_a_full_graph_everything_still_runs():
 
     args = scene(20)
     torch.testing.assert_close(compiled(function, fullgraph=False)(*args), function(*args))
+
+
+def test_compile_does_not_read_an_op_that_is_given_numpy_arrays():
+    @op("x")
+    def is_read(x):
+        return torch.compiler.is_compiling()
+
+    assert compiled(lambda x: x + is_read(np.ones(2)), fullgraph=False)(torch.zeros(1)) == 0
 
 
 def test_batches_of_batches_and_of_gradients():

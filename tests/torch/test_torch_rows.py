@@ -93,8 +93,9 @@ def test_tracing(case, place):
     args = inputs(case, 0)
     function, other = of_arrays(case, args), like(args, case, 1)
     check(case, make_fx(function)(*tensors(args, place))(*tensors(other, place)), other)
-    traced = torch.jit.trace(function, tensors(args, place), strict=False, check_trace=False)
-    check(case, traced(*tensors(other, place)), other)
+    if hasattr(torch.jit, "trace"):
+        traced = torch.jit.trace(function, tensors(args, place), strict=False, check_trace=False)
+        check(case, traced(*tensors(other, place)), other)
 
 
 @traced_rows

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
@@ -23,6 +24,7 @@ from jitops._core.arrays.kinds import (
     in_dual_level,
     is_cupy,
 )
+from jitops._core.arrays.tracers import is_compiling
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.declarations import Declaration
@@ -176,7 +178,9 @@ class _Crossing:
 # Plain NumPy arrays, and Variables of them, need no conversion either way. A wrapper with the op's
 # own parameters finds that out in half the time of one that takes ``*args`` and ``**kwargs``.
 _WRAPPER = """
-def public({parameters}):{planned}
+def public({parameters}):
+    if "torch._dynamo" in _modules and _is_compiling():  # it takes NumPy's arrays for its own
+        return _enter({{{named}}}){planned}
     if {all_plain}:
         _result = _function({passed})
 {noted}        return _result
@@ -249,6 +253,8 @@ def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
         "__builtins__": builtins,  # torch.compile expects every function's globals to have it
         "_function": function,
         "_enter": declaration.enter,
+        "_modules": sys.modules,
+        "_is_compiling": is_compiling,
         "_find": crossing.numpy_plans.get,
         "_missing": crossing.numpy_plans.missing,
         "_threads": get_num_threads,
