@@ -1,6 +1,7 @@
 """The part of the bridge that ``torch.compile`` reads instead of running.
 
 It only decides whether a call can enter the graph. There it is one node, which torch then runs.
+Some releases cannot read a union of types.
 """
 
 from __future__ import annotations
@@ -49,14 +50,14 @@ def _plain(x: Any, found: list[Any]) -> Any:
     """`x` as a node can take it. `found` gains True for a tensor, and the type of what cannot."""
     if isinstance(x, torch.Tensor):
         found.append(True)
-    elif isinstance(x, list | tuple):
+    elif isinstance(x, (list, tuple)):
         items = [_plain(item, found) for item in x]
         return items if isinstance(x, list) else tuple(items)
     elif isinstance(x, np.ndarray):
         return torch.as_tensor(x)
-    elif isinstance(x, type | np.dtype):
+    elif isinstance(x, (type, np.dtype)):
         return _dtype_name(x)
-    elif not (x is None or isinstance(x, bool | int | float | str)):
+    elif not (x is None or isinstance(x, (bool, int, float, str))):
         found.append(type(x).__name__)
     return x
 
