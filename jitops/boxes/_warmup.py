@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from jitops import boxes as ops
+from jitops.autodiff import grad
+from jitops.boxes.pooling.passes import MANY_CHANNELS
 from jitops.boxes.suppression.kernels.nms_cpu import FEW
 from jitops.boxes.suppression.kernels.ranking_cuda import TILE
 from jitops.boxes.suppression.kernels.tree_cpu import NO_GROUPS, UNSORTED_UP_TO, lay_out, share_out
@@ -38,3 +40,16 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
     ops.decode_boxes(few, ops.encode_boxes(few, few))
     for other, step in itertools.product(("yxyx", "xywh", "cxcywh"), (1, -1)):
         ops.box_convert(few, *("xyxy", other)[::step])
+    _warm_up_detection(put, dtype, few, scores)
+
+
+def _warm_up_detection(put: Callable[[Any], Any], dtype: Any, boxes: Any, scores: Any) -> None:
+    ops.merge_boxes(boxes, scores, 0.5)
+    ops.match_boxes(boxes, boxes, 0.5, keep_best=True)
+    ops.linear_assignment(boxes)
+    masks = put(np.ones((2, 1, 1), bool))
+    ops.mask_iou(masks, masks)
+    ops.mask_nms(masks, scores, 0.5)
+    for channels in (1, MANY_CHANNELS):
+        features = put(np.ones((1, channels, 2, 2), dtype))
+        grad(lambda x: ops.roi_align(x, boxes, 1).sum())(features)
