@@ -15,7 +15,7 @@ from jitops._core.calls.results import Spec, length
 from jitops._core.checks import as_bool, as_int, as_positive, require_integers
 from jitops.boxes.arguments import as_box_list, one_per_box
 from jitops.boxes.pooling.frames import ORDERED, ROTATED, Sampling, lay_frames
-from jitops.boxes.pooling.onnx_form import roi_align_node
+from jitops.boxes.pooling.onnx_form import align_in_onnx
 from jitops.boxes.pooling.passes import Layout, is_channels_last, pool
 
 _MOST_SAMPLES = 1024  # along one side of a bin
@@ -115,7 +115,7 @@ def _in_onnx(
     rotated: bool,
 ) -> Array:
     sampling = _sampling(output_size, spatial_scale, sampling_ratio, aligned, rotated)
-    return roi_align_node(graph, features, boxes, batch_index, sampling)
+    return align_in_onnx(graph, [features], boxes, batch_index, sampling)
 
 
 @op(
@@ -208,11 +208,49 @@ def _as_depths(spatial_scales: Any, count: int) -> list[int]:
     return [1 - exponent for _, exponent in parts]
 
 
+def _pyramid_sampling(
+    count: int,
+    output_size: Any,
+    spatial_scales: Any,
+    sampling_ratio: Any,
+    aligned: Any,
+    canonical_size: Any,
+    canonical_level: Any,
+) -> Sampling:
+    depths = _as_depths(spatial_scales, count)
+    return Sampling(
+        as_bins(output_size),
+        tuple(2.0**-depth for depth in depths),
+        least_areas(depths, canonical_size, canonical_level),
+        as_ratio(sampling_ratio),
+        as_bool("aligned", aligned),
+        ORDERED,
+    )
+
+
+def _pyramid_in_onnx(
+    graph: Any,
+    levels: Sequence[Array],
+    boxes: Array,
+    output_size: Any,
+    spatial_scales: Sequence[float],
+    batch_index: Array,
+    sampling_ratio: int | None,
+    aligned: bool,
+    canonical_size: float,
+    canonical_level: int,
+) -> Array:
+    options = spatial_scales, sampling_ratio, aligned, canonical_size, canonical_level
+    sampling = _pyramid_sampling(len(named_levels(levels)), output_size, *options)
+    return align_in_onnx(graph, levels, boxes, batch_index, sampling)
+
+
 @op(
     levels=Role.SEQUENCE,
     boxes=Role.CONSTANT,
     batch_index=Role.CONSTANT,
     results=lambda levels, boxes, output_size: pooled_results(levels, boxes.shape[0], output_size),
+    onnx=_pyramid_in_onnx,
 )
 def pyramid_roi_align(
     levels: Sequence[Array],
@@ -252,13 +290,6 @@ def pyramid_roi_align(
     array([3., 4.])
     """
     named = named_levels(levels)
-    depths = _as_depths(spatial_scales, len(named))
-    sampling = Sampling(
-        as_bins(output_size),
-        tuple(2.0**-depth for depth in depths),
-        least_areas(depths, canonical_size, canonical_level),
-        as_ratio(sampling_ratio),
-        as_bool("aligned", aligned),
-        ORDERED,
-    )
+    options = spatial_scales, sampling_ratio, aligned, canonical_size, canonical_level
+    sampling = _pyramid_sampling(len(named), output_size, *options)
     return align(named, boxes, batch_index, sampling, deterministic)

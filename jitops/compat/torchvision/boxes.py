@@ -92,7 +92,12 @@ def float_result(value: Array, *inputs: Array) -> Array:
     return value if any(x.dtype.kind == "f" for x in inputs) else cast(value, np.float32)
 
 
-@op(boxes=Role.CONSTANT, results=lambda: Spec([Count()], np.int64))
+def _large_in_onnx(graph: Any, boxes: Array, min_size: float) -> Array:
+    large = boxes[:, 2:4] - boxes[:, :2] >= as_real("min_size", min_size)
+    return (large[:, 0] & large[:, 1]).nonzero()[:, 0]
+
+
+@op(boxes=Role.CONSTANT, results=lambda: Spec([Count()], np.int64), onnx=_large_in_onnx)
 def remove_small_boxes(boxes: Array, min_size: float) -> Array:
     """The indices of the boxes whose sides are both at least `min_size`."""
     x1, y1, x2, y2 = columns_of(as_box_list("boxes", _first_four(boxes)))
@@ -104,7 +109,14 @@ def _clipped_results(boxes: Spec) -> Spec:
     return Spec((0, 4) if boxes.ndim == 1 and rows_of(boxes) else boxes.shape, boxes.dtype)
 
 
-@op("boxes", results=_clipped_results)
+def _clipped_in_onnx(graph: Any, boxes: Array, size: Any) -> Array:
+    """A side may be a number, a symbol or a tensor."""
+    height, width = (boxes.new_ones(()) * side for side in size)
+    limits = graph.torch.stack([width, height] * (int(boxes.shape[-1]) // 2))
+    return boxes.clamp(min=0).minimum(limits.to(boxes.dtype))
+
+
+@op("boxes", results=_clipped_results, onnx=_clipped_in_onnx)
 def clip_boxes_to_image(boxes: Array, size: tuple[int, int]) -> Array:
     """Clip rows ``(x, y, x, y, ...)`` to an image whose `size` is ``(height, width)``."""
     if not hasattr(size, "__len__") or len(size) != 2:

@@ -87,7 +87,7 @@ class MultiScaleRoIAlign(_Module):
             height = max([int(shape[0]) for shape in image_shapes])
             self.scales = [2.0 ** round(math.log2(int(y.shape[-2]) / height)) for y in levels]
         options = self.sampling_ratio, self.canonical_scale, self.canonical_level
-        return multi_scale_roi_align(levels, boxes, self.output_size, tuple(self.scales), *options)
+        return multi_scale_roi_align(levels, boxes, (self.output_size, (*self.scales,), *options))
 
     def extra_repr(self) -> str:
         names = "featmap_names", "output_size", "sampling_ratio"

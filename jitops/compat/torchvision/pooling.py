@@ -24,7 +24,7 @@ from jitops.boxes.pooling.align import (
     pooled_results,
 )
 from jitops.boxes.pooling.frames import AS_GIVEN, Sampling
-from jitops.boxes.pooling.onnx_form import roi_align_node
+from jitops.boxes.pooling.onnx_form import align_in_onnx
 
 _BOXES = Role.CONSTANT | Role.SEQUENCE
 
@@ -63,6 +63,15 @@ def _count(boxes: Any) -> Any:
     return boxes.shape[0] if isinstance(boxes, Spec) else sum(x.shape[0] for x in boxes)
 
 
+def _with_images_in_onnx(graph: Any, boxes: Any) -> tuple[Array, Array]:
+    if not isinstance(boxes, tuple | list):
+        return boxes[:, 1:], boxes[:, 0]
+    images = [
+        graph.torch.full_like(x[:, 0], i, dtype=graph.torch.int64) for i, x in enumerate(boxes)
+    ]
+    return graph.torch.cat(list(boxes)), graph.torch.cat(images)
+
+
 def _in_onnx(
     graph: Any,
     input: Array,
@@ -72,13 +81,8 @@ def _in_onnx(
     sampling_ratio: int,
     aligned: bool,
 ) -> Array:
-    if isinstance(boxes, tuple | list):
-        images = [graph.torch.full_like(x[:, 0], i).long() for i, x in enumerate(boxes)]
-        rows, images = graph.torch.cat(list(boxes)), graph.torch.cat(images)
-    else:
-        rows, images = boxes[:, 1:], boxes[:, 0]
     sampling = _sampling(output_size, spatial_scale, sampling_ratio, aligned)
-    return roi_align_node(graph, input, rows, images, sampling)
+    return align_in_onnx(graph, [input], *_with_images_in_onnx(graph, boxes), sampling)
 
 
 @op(
@@ -109,25 +113,29 @@ def roi_align(
     return _align({"input": input}, boxes, sampling)
 
 
-@op(
-    levels=Role.SEQUENCE,
-    boxes=_BOXES,
-    results=lambda levels, boxes, output_size: pooled_results(levels, _count(boxes), output_size),
-)
-def multi_scale_roi_align(
-    levels: Sequence[Array],
-    boxes: Sequence[Array],
-    output_size: tuple[int, int],
-    scales: tuple[float, ...],
-    sampling_ratio: int,
-    canonical_scale: float,
-    canonical_level: int,
-) -> Array:
-    """What `MultiScaleRoIAlign` computes. It numbers the levels on from that of the first scale."""
+def _multi_scale_sampling(
+    output_size: Any, scales: Any, sampling_ratio: Any, canonical_scale: Any, canonical_level: Any
+) -> Sampling:
+    """The levels are numbered on from that of the first scale."""
     first = round(-math.log2(scales[0]))
     size = as_positive("canonical_scale", canonical_scale) * 2**-1e-6  # its allowance for rounding
     areas = least_areas(range(first, first + len(scales)), size, canonical_level)
-    sampling = Sampling(
-        as_bins(output_size), scales, areas, _ratio(sampling_ratio), False, AS_GIVEN
-    )
-    return _align(named_levels(levels), boxes, sampling)
+    return Sampling(as_bins(output_size), scales, areas, _ratio(sampling_ratio), False, AS_GIVEN)
+
+
+def _multi_scale_in_onnx(graph: Any, levels: Sequence[Array], boxes: Any, options: Any) -> Array:
+    sampling = _multi_scale_sampling(*options)
+    return align_in_onnx(graph, levels, *_with_images_in_onnx(graph, boxes), sampling)
+
+
+@op(
+    levels=Role.SEQUENCE,
+    boxes=_BOXES,
+    results=lambda levels, boxes, options: pooled_results(levels, _count(boxes), options[0]),
+    onnx=_multi_scale_in_onnx,
+)
+def multi_scale_roi_align(
+    levels: Sequence[Array], boxes: Sequence[Array], options: tuple[Any, ...]
+) -> Array:
+    """What `MultiScaleRoIAlign` computes, with the `options` of `_multi_scale_sampling`."""
+    return _align(named_levels(levels), boxes, _multi_scale_sampling(*options))
