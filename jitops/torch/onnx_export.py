@@ -26,7 +26,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: Any, *inputs: torch.Tensor) -> torch.Tensor:
-        return inputs[0].new_zeros([0 if n is None else n for n in how[2]], dtype=how[1])
+        return inputs[0].new_zeros(how[2], dtype=how[1])
 
     @staticmethod
     def symbolic(graph: Any, how: Any, *inputs: Any) -> Any:
@@ -64,7 +64,8 @@ class Graph:
     ) -> torch.Tensor:
         tensors = [torch.as_tensor(x, device=inputs[0].device) for x in inputs]
         if _by_tracing():
-            return _Node.apply((kind, dtype, [n and int(n) for n in shape], attributes), *tensors)
+            known = [0 if n is None else int(n) for n in shape]
+            return _Node.apply((kind, dtype, known, attributes), *tensors)
         # A new symbol for a size. What computes it is unused, so it does not reach the file.
         sizes = [tensors[0].nonzero().shape[0] if n is None else n for n in shape]
         return torch.onnx.ops.symbolic(kind, tensors, attributes, dtype=dtype, shape=sizes)
