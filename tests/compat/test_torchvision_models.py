@@ -31,11 +31,12 @@ def detector(name):
     return getattr(detection, name)(backbone, box_detections_per_img=10, **options)
 
 
-def swap_ops(model, patch):
-    """Returns a list that gets the name of each of our functions as it is called."""
-    used = []
+def swap_ops(model, patch, used=None):
+    """The list `used` gets the name of each of our functions as it is called."""
 
     def noting(name):
+        if used is None:
+            return getattr(ops, name)
         return lambda *args, **options: used.append(name) or getattr(ops, name)(*args, **options)
 
     for name in ("batched_nms", "box_iou", "clip_boxes_to_image", "remove_small_boxes"):
@@ -46,23 +47,33 @@ def swap_ops(model, patch):
         for name, old in owner.named_children():
             if isinstance(old, torchvision.ops.MultiScaleRoIAlign):
                 new = ops.MultiScaleRoIAlign(old.featmap_names, old.output_size, old.sampling_ratio)
-                new.register_forward_hook(lambda *_: used.append("MultiScaleRoIAlign"))
+                if used is not None:
+                    new.register_forward_hook(lambda *_: used.append("MultiScaleRoIAlign"))
                 setattr(owner, name, new)
-    return used
 
 
-def without_rounding_faults(patch):
-    """In half precision torchvision's `batched_nms` rounds the boxes, by adding the class to them,
-    and shuffles equal scores. Its `box_iou` rounds the sides of the intersection."""
-    theirs = torchvision.ops.boxes
-    box_iou, by_class = theirs.box_iou, theirs._batched_nms_vanilla
+def with_ties_in_order(patch):
+    """torchvision's `batched_nms` shuffles equal scores, and in half precision rounds the boxes by
+    adding the class to them."""
+    by_class = torchvision.ops.boxes._batched_nms_vanilla
 
     def batched_nms(boxes, scores, *rest):
         kept = by_class(boxes, scores, *rest).sort()[0]
         return kept[scores[kept].sort(descending=True, stable=True)[1]]
 
-    patch.setattr(theirs, "batched_nms", batched_nms)
-    patch.setattr(theirs, "box_iou", lambda a, b: box_iou(a.float(), b.float()))
+    patch.setattr(torchvision.ops.boxes, "batched_nms", batched_nms)
+
+
+def without_half_precision(patch):
+    """There its `box_iou` rounds the sides of the intersection, and its focal loss rounds
+    ``1 - p``, which can double the gradient of an easy example."""
+    box_iou, focal = torchvision.ops.box_iou, torchvision.ops.sigmoid_focal_loss
+    patch.setattr(torchvision.ops.boxes, "box_iou", lambda a, b: box_iou(a.float(), b.float()))
+    patch.setattr(
+        detection.retinanet,
+        "sigmoid_focal_loss",
+        lambda x, y, **options: focal(x.float(), y.float(), **options),
+    )
 
 
 def results(model, autocast):
@@ -92,10 +103,11 @@ EXPECTED = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_same_detections_and_gradients(name, autocast, monkeypatch):
     ours = copy.deepcopy(theirs := detector(name))
+    with_ties_in_order(monkeypatch)
     if autocast:
-        without_rounding_faults(monkeypatch)
+        without_half_precision(monkeypatch)
     want = results(theirs, autocast)
-    used = swap_ops(ours, monkeypatch)
+    swap_ops(ours, monkeypatch, used := [])
     got = results(ours, autocast)
     assert set(used) == EXPECTED[name] | {"batched_nms", "box_iou", "clip_boxes_to_image"}
     assert all(len(image["boxes"]) for image in want[0])
@@ -103,3 +115,30 @@ def test_the_same_detections_and_gradients(name, autocast, monkeypatch):
     torch.testing.assert_close(got[:2], want[:2], rtol=bound, atol=bound)
     for mine, other in zip(got[2], want[2], strict=True):
         assert (mine - other).norm() <= 3 * bound * other.norm()
+
+
+def compiled(model, example, path):
+    torch.compiler.reset()
+    run = torch.compile(model, backend="aot_eager")
+    run([example])
+    return lambda image: [*run([image])[0].values()]
+
+
+def in_onnx(model, example, path):
+    runtime = pytest.importorskip("onnxruntime")
+    torch.onnx.export(model, ([example],), path, input_names=["image"], dynamo=False)
+    session = runtime.InferenceSession(path)
+    return lambda image: [*map(torch.tensor, session.run(None, {"image": image.numpy()}))]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", [compiled, in_onnx])
+@pytest.mark.parametrize("name", ["MaskRCNN", "RetinaNet"])
+@torch.no_grad()
+def test_the_same_detections_under_transforms(name, transform, monkeypatch, tmp_path):
+    model, (example, image) = detector(name).eval(), torch.rand(2, 3, 256, 300)
+    want = [*model([image])[0].values()]
+    swap_ops(model, monkeypatch)
+    got = transform(model, example, tmp_path / "model.onnx")(image)
+    assert len(want[0])
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)

@@ -101,8 +101,9 @@ def test_what_torchvisions_detectors_call(dynamo, tmp_path):
         layer = adapter.MultiScaleRoIAlign(
             ["a", "b", "c"], 2, 2, canonical_scale=2, canonical_level=1
         )
+        grown = boxes * (scores.shape[0] - 9) / 8  # in the example, two levels get no box
         return (
-            layer(maps, [boxes, boxes + 1, boxes * 2], [(14, 15)]),
+            layer(maps, [grown, grown + 1, grown * 2], [(14, 15)]),
             adapter.roi_align(maps["b"], [boxes, boxes + 1], 2, 0.5),
             adapter.roi_align(maps["a"], torch.cat([groups[:, None] // 10**12, boxes], 1), 1, 1, 2),
             adapter.clip_boxes_to_image(boxes - 2, (7, scores.shape[0])),
@@ -110,7 +111,7 @@ def test_what_torchvisions_detectors_call(dynamo, tmp_path):
         )
 
     run = exported(several, dynamo, tmp_path / "model.onnx")
-    for n in (40, 1):
+    for n in (20, 1):
         args = scene(n, n)
         for got, want in zip(run(*args), several(*map(torch.tensor, args)), strict=True):
             np.testing.assert_allclose(got, want.numpy(), atol=1e-5, strict=True)
