@@ -16,6 +16,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The bits of a significand, the exponent of the smallest step, and the largest value.
 _HALVES = {"float16": (11, -24, 65504.0), "bfloat16": (8, -133, 255 * 2.0**120)}
+_REAL: Any = numbers.Real
+_NUMERIC = ("float", "bfloat", "int", "uint")
 
 
 def _dtype_name(x: Any) -> str:
@@ -29,9 +31,25 @@ def _half_of(x: Any) -> str | None:
     return name if (name := _dtype_name(x)) in _HALVES else None
 
 
+def _widened(x: Any) -> Any:
+    return x.float() if hasattr(x, "float") else x.astype("float32")
+
+
+def _narrowed(x: Any, half: str) -> Any:
+    if hasattr(x, "to"):
+        return x.half() if half == "float16" else x.bfloat16()
+    return x.astype(half)
+
+
 def _rounded(number: Any, half: str) -> Any:
     """To the nearest value of that dtype. What is no finite number is left for the op to judge."""
-    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not abs(number) < 1e300:
+    if not isinstance(number, _REAL):
+        if getattr(number, "shape", None) != () or not _dtype_name(number).startswith(_NUMERIC):
+            return number
+        if hasattr(number, "to") or hasattr(number, "aval"):  # torch's or JAX's, so maybe traced
+            return _widened(_narrowed(number, half))
+        number = number.item()
+    if isinstance(number, bool) or not abs(number) < 1e300:
         return number
     bits, smallest, largest = _HALVES[half]
     step = 2.0 ** max(math.frexp(number)[1] - bits, smallest)
@@ -39,23 +57,24 @@ def _rounded(number: Any, half: str) -> Any:
     return nearest if abs(nearest) <= largest else nearest * math.inf
 
 
-def _widened(x: Any) -> Any:
-    return x.float() if hasattr(x, "float") else x.astype("float32")
-
-
 def rounds(threshold: str, like: str) -> Callable[[F], F]:
-    """Round the keyword `threshold` to the half precision of the argument `like`, if it has it."""
+    """Round `threshold` to the half precision of the argument `like`, if it has it."""
 
     def decorate(function: F) -> F:
         parameters = inspect.signature(function).parameters
-        position, default = list(parameters).index(like), parameters[threshold].default
+        position, own = (list(parameters).index(name) for name in (like, threshold))
+        default = parameters[threshold].default
 
         @functools.wraps(function)
         def rounding(*args: Any, **options: Any) -> Any:
-            if (number := options.get(threshold, default)) is not None:
+            number = args[own] if own < len(args) else options.get(threshold, default)
+            if number is not None:
                 values = args[position] if position < len(args) else options.get(like)
                 if (half := _half_of(values)) and number is not inspect.Parameter.empty:
-                    options[threshold] = _rounded(number, half)
+                    if own < len(args):
+                        args = (*args[:own], _rounded(number, half), *args[own + 1 :])
+                    else:
+                        options[threshold] = _rounded(number, half)
             return function(*args, **options)
 
         return cast(F, rounding)
@@ -81,11 +100,9 @@ def promotes(function: F) -> F:
                 return function(_widened(a), *args[1:], **options)
             return function(**options | {first: _widened(a)})
         result = function(*args, **options)
-        if own or "float" in _dtype_name(a):
+        if other is None or own or "float" in _dtype_name(a):
             return result
-        if hasattr(result, "to"):
-            return result.half() if other == "float16" else result.bfloat16()
-        return result.astype(other)
+        return _narrowed(result, other)
 
     return cast(F, promoting)
 

@@ -58,9 +58,8 @@ def _focal(power: Any) -> Loss:
         entropy, slope, mistake, spread = _parts(logit, target)
         (focus, rise), balance = power(mistake, gamma), no + (yes - no) * target
         by_logit = slope * focus + masked(spread * (one - target - target), entropy) * rise
-        lean = one - (slope + target) * like(
-            one, 2
-        )  # how the chance of a mistake follows the target
+        # How the chance of a mistake follows the target.
+        lean = one - (slope + target) * like(one, 2)
         by_target = (yes - no) * entropy * focus + balance * (entropy * rise * lean - logit * focus)
         return balance * by_logit, select(label < 0, like(one, 0), by_target)
 

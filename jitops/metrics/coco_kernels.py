@@ -13,6 +13,7 @@ import numpy as np
 
 from jitops._core.jit.compile import kernel, rule
 
+i64: Any = np.int64
 u64: Any = np.uint64
 RANGES = 4  # all, small, medium, large
 _LEAST, _MOST = (0.0, 0.0, 32.0**2, 96.0**2), (1e10, 32.0**2, 96.0**2, 1e10)
@@ -24,7 +25,7 @@ def _ranges_of(area: float) -> int:
     """A bit for each range that holds `area`. The ends belong to both sides."""
     bits = 0
     for k in range(RANGES):
-        bits |= np.int64(_LEAST[k] <= area <= _MOST[k]) << k
+        bits |= i64(_LEAST[k] <= area <= _MOST[k]) << k
     return bits
 
 
@@ -81,7 +82,7 @@ def judge(found: Any, true: Any, thresholds: Any, limit: int, out: Any) -> bool:
     for d in order:
         if scores[d] != scores[d]:
             return False
-        slot = np.int64(u64(classes[d]) * u64(0x9E3779B97F4A7C15) >> u64(32)) & slots - 1
+        slot = i64(u64(classes[d]) * u64(0x9E3779B97F4A7C15) >> u64(32)) & slots - 1
         while seen[slot] >= 0 and classes[seen[slot]] != classes[d]:
             slot = slot + 1 & slots - 1
         ranks[d] = ranks[seen[slot]] + 1 if seen[slot] >= 0 else 0
@@ -124,7 +125,7 @@ def trace_curves(lo: int, hi: int, ranked: Any, totals: Any, options: Any, out: 
             for t in range(len(verdicts) if totals[c, k] else 0):
                 own, hits, misses = verdicts[t, starts[c] : starts[c + 1]], 0, 0
                 for d in range(size):
-                    verdict = np.int64(own[u64(d)]) >> k
+                    verdict = i64(own[u64(d)]) >> k
                     if verdict & _HIT:
                         places[u64(hits)], misses_before[u64(hits)] = d, misses
                         hits += 1

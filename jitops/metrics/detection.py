@@ -121,9 +121,7 @@ class MeanAveragePrecision:
         )
         limits = _numbers("max_detections", max_detections)
         self._limits = sorted({as_int("max_detections", x, minimum=1) for x in limits})
-        self._bounds = np.minimum(
-            self._thresholds, 1 - 1e-10
-        )  # equal boxes match, despite rounding
+        self._bounds = self._thresholds.clip(0, 1 - 1e-10)  # equal boxes match, despite rounding
         self._records = [self._blank(np.empty(0), np.empty(0, np.int64), np.empty(0, np.int64))]
 
     def _blank(self, scores: Array, classes: Array, true_classes: Array) -> _Record:
@@ -235,7 +233,7 @@ class MeanAveragePrecision:
         found, order = _grouped(classes, scores)
         names = np.union1d(found, true_classes)
         starts = np.append(np.searchsorted(classes[order], names), len(order))
-        numbers = np.searchsorted(names, true_classes)
+        numbers: Array = np.searchsorted(names, true_classes)
         totals = np.stack(
             [
                 np.bincount(numbers[counted >> k & 1 > 0], minlength=len(names))

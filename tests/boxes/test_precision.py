@@ -8,7 +8,8 @@ import pytest
 
 import jitops as jo
 from jitops.boxes.precision import _rounded
-from jitops.compat import chainercv
+from jitops.compat import chainercv, torchvision
+from jitops.compat.tf.image import non_max_suppression
 
 PARTNERS = {
     "box_iou": (jo.box_iou, [[0, 0, 3, 3]]),
@@ -62,6 +63,7 @@ def survivors(scores, threshold):
         len(jo.mask_nms(np.eye(2, dtype=bool)[:, None], scores, 0.5, **options)),
         len(jo.soft_nms(boxes, scores, **options)[0]),
         len(jo.fuse_boxes([boxes], [scores], [[0, 0]], **options)[0]),
+        len(non_max_suppression(boxes, scores, 2, 0.5, threshold)),
         int(padded[4][0]),
     }
 
@@ -74,6 +76,25 @@ def test_a_threshold_is_rounded_as_the_scores_are(dtype):
         make = functools.partial(torch.tensor, dtype=torch.bfloat16)
     for threshold in (0.3, 0.1, 0.7, 1e-7):
         assert survivors(make([threshold, 0.9]), threshold) == {1}
+
+
+def test_a_threshold_that_is_an_array_or_traced():
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    boxes, scores = np.float32([[[0, 0, 1, 1]]]), np.float16([[[0.3]]])
+
+    def count(boxes, scores, threshold):
+        return jo.multiclass_nms(boxes, scores, 0.5, score_threshold=threshold, max_output=1)[4]
+
+    compiled = torch.compile(count, fullgraph=True, dynamic=True, backend="eager")
+    for threshold, want in ((0.3, 0), (0.299, 1)):
+        assert count(boxes, scores, np.array(threshold)) == want
+        assert jax.jit(count)(boxes, scores, threshold) == want
+        for given in (threshold, torch.tensor(threshold)):
+            assert compiled(torch.tensor(boxes), torch.tensor(scores), given) == want
+
+
+def test_a_side_equal_to_the_least_size_is_not_small():
+    assert len(torchvision.remove_small_boxes(np.float16([[0, 0, 0.1, 0.1]]), 0.1)) == 1
 
 
 def test_rounding(rng):

@@ -53,11 +53,12 @@ def transpose_tile(
     """``target[to + j * to_step + i] = source[at + i * step + j]``, for i and j below 8."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def row(kind: Any, memory: Any, start: Any, stride: Any, i: int) -> Any:
+        def row(kind: Any, place: Any, i: int) -> Any:
+            memory, start, stride = place
             offset = builder.add(start, builder.mul(stride, stride.type(i)))
             return _vector_at(context, builder, kind, memory, offset, TILE)
 
-        rows = [builder.load(row(source, *args[3:], i), align=1) for i in range(TILE)]
+        rows = [builder.load(row(source, args[3:], i), align=1) for i in range(TILE)]
         for bit in (1, 2, 4):  # swaps that bit of the row's number with that of the column's
             rows = [
                 _shuffle(
@@ -69,7 +70,7 @@ def transpose_tile(
                 for i in range(TILE)
             ]
         for j, values in enumerate(rows):
-            builder.store(values, row(target, *args[:3], j), align=1)
+            builder.store(values, row(target, args[:3], j), align=1)
 
     index = types.int64
     return types.void(target, index, index, source, index, index), build

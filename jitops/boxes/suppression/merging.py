@@ -22,6 +22,7 @@ from jitops.boxes.arguments import (
     kept_indices,
     nan_error,
     one_per_box,
+    require_finite,
 )
 from jitops.boxes.formulas.steps import i64
 from jitops.boxes.formulas.upright import METRICS
@@ -91,8 +92,8 @@ def merge_boxes(
     """Like `nms`, but each kept box grows to enclose the boxes that it suppresses.
 
     With ``metric="ios"`` this joins the fragments that tile borders cut from an object, even if a
-    fragment scores higher than the whole. Overlaps are judged before any box grows. Waits for the
-    GPU once. The other parameters are those of `nms`.
+    fragment scores higher than the whole. Overlaps are judged before any box grows. A box that is
+    not finite raises `ValueError`. Waits for the GPU twice. Other parameters are those of `nms`.
 
     Parameters
     ----------
@@ -119,6 +120,7 @@ def merge_boxes(
     test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, False, 0, boxes)
     scores = dense_floats(one_per_box("scores", scores, boxes))
     groups = None if groups is None else as_groups("groups", groups, boxes)
+    require_finite(boxes=boxes)
     if not len(boxes):
         return boxes.copy(), scores.copy(), array_module(boxes).empty(0, np.int64)
     kept, owners = _cluster(boxes, scores, groups, test)

@@ -15,10 +15,12 @@ from jitops._core.calls.results import (
 from jitops._core.checks import as_int
 from jitops.boxes import nms
 from jitops.boxes.arguments import kept_indices
+from jitops.boxes.precision import rounds
 
 __all__ = ["non_max_suppression"]
 
 
+@rounds("score_threshold", like="scores")
 @op(boxes=Role.CONSTANT, scores=Role.CONSTANT, results=lambda: Spec(kept_indices().shape, np.int32))
 def non_max_suppression(
     boxes: Array,

@@ -25,6 +25,7 @@ from jitops.boxes.arguments import (
     rows_of,
 )
 from jitops.boxes.formulas.mapping import columns_of
+from jitops.boxes.precision import rounds
 from jitops.boxes.suppression import onnx_form
 from jitops.boxes.transforms import collapse_flipped
 
@@ -97,6 +98,7 @@ def _large_in_onnx(graph: Any, boxes: Array, min_size: float) -> Array:
     return (large[:, 0] & large[:, 1]).nonzero()[:, 0]
 
 
+@rounds("min_size", like="boxes")
 @op(boxes=Role.CONSTANT, results=lambda: Spec([Count()], np.int64), onnx=_large_in_onnx)
 def remove_small_boxes(boxes: Array, min_size: float) -> Array:
     """The indices of the boxes whose sides are both at least `min_size`."""

@@ -39,3 +39,6 @@ def test_bad_input(device):
         device.call(jo.merge_boxes, boxes, np.float32([1, np.nan]), 0.5)
     with pytest.raises(ValueError, match="groups must have one value for each box"):
         jo.merge_boxes(boxes, [1, 2], 0.5, groups=[0])
+    boxes[1, 2] = np.inf
+    with pytest.raises(ValueError, match="boxes must be finite.* in row 1"):
+        device.call(jo.merge_boxes, boxes, np.float32([1, 2]), 0.5)
