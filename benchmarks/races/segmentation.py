@@ -21,7 +21,11 @@ def distances():
     mask = blobs(SQUARE)
     return Heat(
         lambda: jo.distance_transform(mask),
-        {"OpenCV": lambda: cv2.distanceTransform(mask.view("u1"), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)},
+        {
+            "OpenCV": lambda: cv2.distanceTransform(
+                mask.view("u1"), cv2.DIST_L2, cv2.DIST_MASK_PRECISE
+            )
+        },
     )
 
 
@@ -42,7 +46,9 @@ def expand():
     from skimage.segmentation import expand_labels
 
     labels = jo.label(blobs(SQUARE))[0]
-    return Heat(lambda: jo.expand_labels(labels, 5), {"scikit-image": lambda: expand_labels(labels, 5)})
+    return Heat(
+        lambda: jo.expand_labels(labels, 5), {"scikit-image": lambda: expand_labels(labels, 5)}
+    )
 
 
 @row("local_maxima within 5, 2048²", 1)
@@ -58,7 +64,9 @@ def maxima():
 
 def markers_at(shape, count):
     markers = np.zeros(shape, np.int32)
-    markers.flat[np.random.default_rng(0).choice(markers.size, count, replace=False)] = np.arange(1, count + 1)
+    markers.flat[np.random.default_rng(0).choice(markers.size, count, replace=False)] = np.arange(
+        1, count + 1
+    )
     return markers
 
 
@@ -81,7 +89,11 @@ def lonely(shape):
 
 
 def gradient(shape):
-    return np.hypot(*np.gradient(smooth(shape, 5).astype(np.float64))), markers_at(shape, 2000), None
+    return (
+        np.hypot(*np.gradient(smooth(shape, 5).astype(np.float64))),
+        markers_at(shape, 2000),
+        None,
+    )
 
 
 @row("watershed, 2048² distances", 8, args=(basins, SQUARE))
@@ -112,7 +124,9 @@ def dilate(radius):
     import cv2
 
     mask, ball = blobs(SQUARE), disc(radius).view(np.uint8)
-    return Heat(lambda: jo.dilate(mask, radius), {"OpenCV": lambda: cv2.dilate(mask.view("u1"), ball)})
+    return Heat(
+        lambda: jo.dilate(mask, radius), {"OpenCV": lambda: cv2.dilate(mask.view("u1"), ball)}
+    )
 
 
 @row("find_boundaries, 2048² blobs", 20)
@@ -148,7 +162,9 @@ def remap(make):
     old = np.unique(labels)
     new = np.random.default_rng(0).permutation(old)
     table = dict(zip(old.tolist(), new.tolist(), strict=True))
-    return Heat(lambda: jo.remap(labels, old, new), {"fastremap": lambda: fastremap.remap(labels, table)})
+    return Heat(
+        lambda: jo.remap(labels, old, new), {"fastremap": lambda: fastremap.remap(labels, table)}
+    )
 
 
 @row("label_overlap, 192³ cells", 8)
@@ -199,7 +215,9 @@ def microscope():
         mask = ndimage.binary_erosion(ndimage.binary_fill_holes(stained), disc(2), border_value=1)
         mask = ndimage.binary_dilation(mask, disc(2))
         depth = ndimage.distance_transform_edt(mask)
-        markers, _ = ndimage.label(mask & (depth == ndimage.maximum_filter(depth, 9)), np.ones((3, 3)))
+        markers, _ = ndimage.label(
+            mask & (depth == ndimage.maximum_filter(depth, 9)), np.ones((3, 3))
+        )
         split = segmentation.watershed(-depth, markers, mask=mask)
         split = segmentation.clear_border(morphology.remove_small_objects(split, max_size=29))
         return measure.regionprops_table(segmentation.relabel_sequential(split)[0], dab, names)
@@ -229,7 +247,9 @@ def dilate_on_cuda(radius):
     from cupyx.scipy import ndimage
 
     mask, ball = jo.to_device((blobs(LARGE_SQUARE), disc(radius)), "cuda")
-    return Heat(lambda: jo.dilate(mask, radius), {"cupyx": lambda: ndimage.binary_dilation(mask, ball)})
+    return Heat(
+        lambda: jo.dilate(mask, radius), {"cupyx": lambda: ndimage.binary_dilation(mask, ball)}
+    )
 
 
 @row("local_maxima within 5, 4096²", 3, "cuda")
@@ -251,5 +271,7 @@ def against_cucim(name, options):
     labels = jo.to_device(jo.label(blobs(LARGE_SQUARE))[0], "cuda")
     ours, theirs = getattr(jo, name), getattr(segmentation, name)
     return Heat(
-        lambda: ours(labels, **options), {"cuCIM": lambda: theirs(labels, **options)}, mostly_equal(0.99)
+        lambda: ours(labels, **options),
+        {"cuCIM": lambda: theirs(labels, **options)},
+        mostly_equal(0.99),
     )
