@@ -182,7 +182,7 @@ def wrappers():
     def in_a_file(x):
         axes = [file.createDimension(next(names), n) for n in x.shape]
         variable = file.createVariable(next(names), "u1" if x.dtype == bool else x.dtype, axes)
-        variable[...] = x
+        variable[...] = x.astype(variable.dtype)
         return variable
 
     def by_astropy(x):

@@ -12,31 +12,56 @@ from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import Spec
 from jitops._core.checks import as_bool, as_int, as_real, refuse_where, require_shape
+from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
-from jitops.regions.bits.planes import U
+from jitops._core.rules.scalar import lowest_bit
+from jitops.regions.bits.planes import ONE, U
+from jitops.regions.bits.words import fetch_ahead, unequal
 from jitops.regions.checks import check_labels
 from jitops.regions.grid.frames import frame_of
 from jitops.regions.grid.neighbours import piece_at, pieces_of
 from jitops.regions.measure.slots import exact_ids, scrambled, slots_of
 
 _EXACT_IN_FLOAT64 = 2**53
+_STRETCH = 16
+
+
+@rule
+def _looked_up(label: Any, table: Any, others: Any) -> Any:
+    keys, values, edges, shift = table
+    value = others[0] if len(others) else type(values[0])(label)
+    key = scrambled(U(label))
+    bucket = key >> U(shift)
+    entry, stop = edges[bucket], edges[bucket + U(1)]
+    value = values[U(entry)] if (keys[U(entry)] == key) & (entry < stop) else value
+    for later in range(entry + 1, stop):
+        value = values[U(later)] if keys[U(later)] == key else value
+    return value
 
 
 @Each
 def _replace(piece: Any, labels: Any, out: Any, table: Any, cut: Any, others: Any) -> None:
-    """Look a label up only where it differs from the one before. Without `others`, they stay."""
-    (keys, values, edges, shift), (_, at, end) = table, piece_at(piece, cut)
-    while at < end:
-        label = labels[U(at)]
-        value = others[0] if len(others) else type(out[0])(label)
-        key = scrambled(U(label))
-        bucket = key >> U(shift)
-        for entry in range(edges[bucket], edges[bucket + U(1)]):
-            if keys[U(entry)] == key:
-                value = values[U(entry)]
-        while at < end and labels[U(at)] == label:
-            out[U(at)] = value
-            at += 1
+    """Look a label up only where it differs from the one before. Without `others`, they stay.
+
+    Each run writes a whole stretch, since a loop of its own length would be mispredicted.
+    """
+    _, lo, hi = piece_at(piece, cut)
+    for first in range(lo, hi, 64):
+        count = min(64, hi - first)
+        fetch_ahead(labels, first)
+        fetch_ahead(out, first)
+        lasts = unequal(labels, first, count - 1, first + 1) | ONE << U(count - 1)
+        at = first
+        while lasts:
+            end, lasts = first + lowest_bit(lasts) + 1, lasts & (lasts - ONE)
+            value = _looked_up(labels[U(at)], table, others)
+            while at < end and at + _STRETCH <= hi:
+                for k in range(_STRETCH):
+                    out[U(at + k)] = value
+                at += _STRETCH
+            for k in range(at, end):
+                out[U(k)] = value
+            at = end
 
 
 def _fits(values: Array, dtype: np.dtype[Any]) -> Array:
@@ -50,12 +75,14 @@ def _replaced(labels: Array, old: Array, new: Array, default: float | None) -> A
     out = xp.empty(labels.size, new.dtype)
     if labels.size:
         (possible,) = _fits(old, labels.dtype).nonzero()
-        # Sorted by their hashes, the keys fall into buckets of about one each.
-        keys, shift = scrambled(old[possible].astype(U)), 63 - len(possible).bit_length()
+        # Sorted by their hashes, the keys fall into buckets that seldom hold two.
+        keys, shift = scrambled(old[possible].astype(U)), 62 - len(possible).bit_length()
         order = xp.argsort(keys)
         keys = keys[order]
         edges = xp.searchsorted(keys >> U(shift), xp.arange((1 << 64 - shift) + 1, dtype=U))
-        table = keys, dense(new[possible[order]]), edges, shift
+        spare = xp.zeros(1, U), xp.zeros(1, new.dtype)  # what the last, empty buckets read
+        values = xp.concatenate([new[possible[order]], spare[1]])
+        table = xp.concatenate([keys, spare[0]]), values, edges, shift
         others = xp.empty(0, new.dtype) if default is None else xp.full(1, default, new.dtype)
         count, cut = pieces_of(labels, 1, labels.size, 4096)
         _replace.run(count, 2 * cut[1], frame.flat(labels), out, table, cut, others)

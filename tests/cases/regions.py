@@ -75,15 +75,23 @@ def expand_labels(x, distance):
 
 
 def inner_boundaries(x):
-    padded, (h, w) = np.pad(x, 1, "edge") if x.size else np.pad(x, 1), x.shape
-    around = [padded[i : i + h, j : j + w] for i, j in [(0, 1), (1, 0), (1, 2), (2, 1)]]
-    return (x != 0) & (x != around).any(0)
+    if not x.ndim or not x.size:
+        return np.zeros(x.shape, bool)
+    faces = ndimage.generate_binary_structure(x.ndim, 1)
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return (x != 0) & (ndimage.morphological_gradient(ranks, footprint=faces) != 0)
+
+
+def remap(x, old, new):
+    table = dict(zip(old.flat, np.broadcast_to(new, old.shape).flat, strict=True))
+    return np.array([table.get(each, each) for each in x.flat], x.dtype).reshape(x.shape)
 
 
 def ellipses(x, properties):
     ids = np.setdiff1d(x, np.int32(0))
     points = [np.argwhere(x == each) for each in ids]
-    lengths = [4 * np.linalg.eigvalsh(np.cov(p.T, bias=True))[-1] ** 0.5 for p in points]
+    spreads = [np.linalg.eigvalsh(np.atleast_2d(np.cov(p.T, bias=True)))[-1] for p in points]
+    lengths = [2 * np.sqrt((x.ndim + 2) * spread) for spread in spreads]
     extents = [len(p) / np.prod(np.ptp(p, 0) + 1) for p in points]
     return {"label": ids, "axis_major_length": np.array(lengths), "extent": np.array(extents)}
 
@@ -162,7 +170,7 @@ CASES = [
     Case(
         "remap",
         lambda rng: (*patches(rng), np.int32([1, 2]), np.int32([2, 9])),
-        lambda x, old, new: np.select([x == each for each in old], new, x),
+        remap,
         empty=lambda rng: (*no_labels(rng), np.int32([1]), np.int32([2])),
         waits=True,
     ),

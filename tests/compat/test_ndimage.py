@@ -173,14 +173,15 @@ LOPSIDED = np.array([[1, 0, 0, 1], [0, 1, 1, 0], [0, 1, 1, 1]])
 @pytest.mark.parametrize("name", BINARY)
 @pytest.mark.parametrize("border_value", [0, 1])
 def test_binary_morphology(name, border_value, rng):
-    x, mask = rng.random((2, 4, 11, 13)) < (0.85 if name in BINARY[::2] else 0.1)
+    x = rng.random((4, 11, 13)) < (0.85 if name in BINARY[::2] else 0.1)
     mask = rng.random(x.shape) < 0.7
     for options in [
         {},
         {"iterations": 2, "mask": mask},
         {"iterations": 0, "mask": mask},
         {"iterations": -1, "structure": np.eye(3), "axes": (1, 2)},
-        {"structure": LOPSIDED, "axes": (2, 1), "origin": (-1, 1)},
+        {"structure": LOPSIDED, "axes": (1, 2), "origin": (1, -1)},
+        {"structure": LOPSIDED[:, 1:], "axes": (2, 1), "origin": (-1, 1)},
         {"structure": LOPSIDED, "axes": (0, 2), "iterations": 0, "mask": mask},
     ]:
         options["border_value"] = border_value

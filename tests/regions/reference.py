@@ -154,9 +154,9 @@ def _neighbours(at, shape, connectivity):
 def watershed(image, markers, mask=None, connectivity=1):
     """One queue, in the order of level, steps and label. The first to reach an element takes it."""
     mask = np.ones(image.shape, bool) if mask is None else mask != 0
-    labels = markers * mask
+    labels = np.array(markers * mask)
     queue = [
-        (image[at].item(), 0, labels[at].item(), at) for at in zip(*labels.nonzero(), strict=True)
+        (image[at].item(), 0, labels[at].item(), at) for at in map(tuple, np.argwhere(labels))
     ]
     heapq.heapify(queue)
     while queue:

@@ -24,25 +24,29 @@ SPREADS = np.array(
 MASKS = SPREADS.size // 2
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+def address_of(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
     data = context.make_array(kind)(context, builder, array).data
     vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
 
 
-def _load(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
-    return builder.load(_address(context, builder, kind, array, at, lanes), align=1)
+def load_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+    return builder.load(address_of(context, builder, kind, array, at, lanes), align=1)
 
 
-def _splat(builder: Any, x: Any, lanes: int) -> Any:
+def splat(builder: Any, x: Any, lanes: int) -> Any:
     vector = builder.insert_element(ir.VectorType(x.type, lanes)(None), x, _I32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
 
 
-def _unequal(builder: Any, a: Any, b: Any) -> Any:
+def unequal_lanes(builder: Any, a: Any, b: Any) -> Any:
     integers = isinstance(a.type.element, ir.IntType)
     compare = builder.icmp_unsigned if integers else builder.fcmp_unordered
-    return builder.bitcast(compare("!=", a, b), _I64)
+    return compare("!=", a, b)
+
+
+def _unequal(builder: Any, a: Any, b: Any) -> Any:
+    return builder.bitcast(unequal_lanes(builder, a, b), _I64)
 
 
 @intrinsic
@@ -50,8 +54,8 @@ def differ_from(typing: Any, array: Any, at: Any, value: Any) -> Any:
     """The bits ``array[at + k] != value``."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = _load(context, builder, array, args[0], args[1], 64)
-        return _unequal(builder, elements, _splat(builder, args[2], 64))
+        elements = load_lanes(context, builder, array, args[0], args[1], 64)
+        return _unequal(builder, elements, splat(builder, args[2], 64))
 
     return types.uint64(array, types.int64, array.dtype), build
 
@@ -62,7 +66,7 @@ def differ(typing: Any, array: Any, at: Any, other: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _unequal(
-            builder, *(_load(context, builder, array, args[0], i, 64) for i in args[1:])
+            builder, *(load_lanes(context, builder, array, args[0], i, 64) for i in args[1:])
         )
 
     return types.uint64(array, types.int64, types.int64), build
@@ -73,8 +77,8 @@ def differ_from_ramp(typing: Any, array: Any, at: Any, first: Any) -> Any:
     """The bits ``array[at + k] != first + k``, for integers."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = _load(context, builder, array, args[0], args[1], 64)
-        ramp = builder.add(_splat(builder, args[2], 64), elements.type(list(range(64))))
+        elements = load_lanes(context, builder, array, args[0], args[1], 64)
+        ramp = builder.add(splat(builder, args[2], 64), elements.type(list(range(64))))
         return _unequal(builder, elements, ramp)
 
     return types.uint64(array, types.int64, array.dtype), build
@@ -85,8 +89,8 @@ def copy_within(typing: Any, array: Any, to: Any, start: Any) -> Any:
     """``array[to : to + 64] = array[start : start + 64]``."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = _load(context, builder, array, args[0], args[2], 64)
-        builder.store(elements, _address(context, builder, array, args[0], args[1], 64), align=1)
+        elements = load_lanes(context, builder, array, args[0], args[2], 64)
+        builder.store(elements, address_of(context, builder, array, args[0], args[1], 64), align=1)
 
     return types.void(array, types.int64, types.int64), build
 
@@ -101,14 +105,14 @@ def paint_eight(
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        choices = _load(context, builder, table, args[2], args[3], 8)
-        picks, keep = (_load(context, builder, spreads, args[4], i, 8) for i in args[5:])
+        choices = load_lanes(context, builder, table, args[2], args[3], 8)
+        picks, keep = (load_lanes(context, builder, spreads, args[4], i, 8) for i in args[5:])
         picks, picked = builder.zext(picks, ir.VectorType(_I32, 8)), choices.type(None)
         for lane in map(_I32, range(8)):  # becomes one permutation where the CPU has it
             choice = builder.extract_element(choices, builder.extract_element(picks, lane))
             picked = builder.insert_element(picked, choice, lane)
         painted = builder.and_(picked, builder.sext(keep, choices.type))
-        builder.store(painted, _address(context, builder, out, args[0], args[1], 8), align=1)
+        builder.store(painted, address_of(context, builder, out, args[0], args[1], 8), align=1)
 
     index = types.int64
     return types.void(out, index, table, index, spreads, index, index), build
@@ -119,7 +123,7 @@ def store_bits(typing: Any, out: Any, at: Any, word: Any) -> Any:
     """``out[at + k] = word >> k & 1``, for k < 64."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, out, args[0], args[1], 64)
+        address = address_of(context, builder, out, args[0], args[1], 64)
         bits = builder.bitcast(args[2], ir.VectorType(ir.IntType(1), 64))
         wide = ir.VectorType(context.get_data_type(out.dtype), 64)
         builder.store(builder.zext(bits, wide), address, align=1)

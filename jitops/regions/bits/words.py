@@ -5,8 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from jitops._core.jit.compile import rule, variant
+from jitops._core.rules.prefetch import prefetch_row
 from jitops.regions.bits.planes import ONE, ZERO, U, low_bits
 from jitops.regions.bits.simd_cpu import differ, differ_from, store_bits
+
+_AHEAD = 512
 
 
 @rule
@@ -78,3 +81,11 @@ def _unpack_cpu(*_: Any) -> Any:
             _unpack(out, at, count, word)
 
     return vectorized
+
+
+@rule
+def fetch_ahead(values: Any, at: int) -> None:
+    """On the CPU, start to load 64 elements that a walk from `at` on will soon come to."""
+
+
+variant(fetch_ahead, "cpu")(lambda *_: lambda values, at: prefetch_row(values, at + _AHEAD, 64))

@@ -28,25 +28,48 @@ _SPAN = 2048
 
 
 @rule
-def _raise(tops: Any, at: int, values: Any, other: int, count: int) -> None:
-    for k in range(count):
-        x, top = values[U(other + k)], tops[U(at + k)]
-        tops[U(at + k)] = x if x > top else top
+def _higher(top: Any, x: Any) -> Any:
+    return x if x > top else top  # a NaN takes no part
+
+
+@rule
+def _raise(tops: Any, values: Any, lo: int, hi: int, away: int) -> None:
+    for at in range(lo, hi):
+        tops[U(at)] = _higher(tops[U(at)], values[U(at + away)])
+
+
+@rule
+def _top_about(values: Any, at: int, gap: int, back: int, ahead: int, lowest: Any) -> Any:
+    """The highest of the `values` that are each `gap` away, up to so far `back` and `ahead`."""
+    top = _higher(lowest, values[U(at)])
+    for tap in range(1, _TAPS + 1):
+        top = _higher(top, values[U(at - min(tap * gap, back))])
+        top = _higher(top, values[U(at + min(tap * gap, ahead))])
+    return top
+
+
+@rule
+def _middle(lo: int, hi: int, size: int, reach: int) -> tuple[int, int]:
+    """The part of a piece that is at least `reach` from both ends."""
+    start = min(max(lo, reach), hi)
+    return start, max(min(hi, size - reach), start)
 
 
 @Each
 def _widen(piece: Any, values: Any, tops: Any, cut: Any, gap: int, reach: int, lowest: Any) -> None:
     """Take the highest of the `values` that are each `gap` away, up to `reach`, within a slab."""
     slab, lo, hi = piece_at(piece, cut)
-    first, away = slab * cut[0], 0
-    for k in range(lo, hi):
-        x = values[U(first + k)]
-        tops[U(first + k)] = x if x > lowest else lowest  # a NaN takes no part
-    while away < reach:
-        away = min(away + gap, reach)
-        _raise(tops, first + lo, values, first + lo + away, min(hi, cut[0] - away) - lo)
-        start = max(lo, away)
-        _raise(tops, first + start, values, first + start - away, hi - start)
+    first, (start, stop) = slab * cut[0], _middle(lo, hi, cut[0], reach)
+    for at in range(first + start, first + stop):
+        tops[U(at)] = _top_about(values, at, gap, reach, reach, lowest)
+    for begin, end in ((lo, start), (stop, hi)):
+        for at in range(first + begin, first + end):
+            tops[U(at)] = _higher(lowest, values[U(at)])
+        away = 0 if begin < end else reach
+        while away < reach:
+            away = min(away + gap, reach)
+            _raise(tops, values, first + begin, first + min(end, cut[0] - away), away)
+            _raise(tops, values, first + max(begin, away), first + end, -away)
 
 
 @Each
@@ -56,9 +79,20 @@ def _hide(at: Any, values: Any, mask: Any, out: Any, lowest: Any) -> None:
 
 
 @Each
-def _mark(at: Any, values: Any, tops: Any, mask: Any, out: Any, least: Any) -> None:
-    found = (values[at] >= tops[at]) & (values[at] >= least)
-    out[at] = found & (mask[at] != 0) if len(mask) else found
+def _mark(
+    piece: Any, values: Any, tops: Any, mask: Any, out: Any, cut: Any, reach: int, least: Any
+) -> None:
+    """The last pass, of at most `_TAPS` steps along a row, whose box is compared and not stored."""
+    line, lo, hi = piece_at(piece, cut)
+    first, (start, stop) = line * cut[0], _middle(lo, hi, cut[0], reach)
+    for at in range(first + start, first + stop):
+        out[U(at)] = values[U(at)] >= _top_about(tops, at, 1, reach, reach, least)
+    for begin, end in ((lo, start), (stop, hi)):
+        for k in range(begin, end):
+            top = _top_about(tops, first + k, 1, min(reach, k), min(reach, cut[0] - 1 - k), least)
+            out[U(first + k)] = values[U(first + k)] >= top
+    for at in range(first + lo, first + hi if len(mask) else first):
+        out[U(at)] &= mask[U(at)] != 0
 
 
 def _least_above(threshold: Any, dtype: np.dtype[Any]) -> Any:
@@ -155,6 +189,11 @@ def local_maxima(
         return xp.zeros(image.shape, np.bool_)
     values = frame.flat(image.astype(np.float32) if image.dtype == np.float16 else image)
     inside, out = mask_bytes(frame, mask, values), xp.empty(values.size, np.bool_)
-    tops = _box_tops(values, inside, frame.shape, distances)
-    _mark.run(values.size, 1, values, tops, inside, out.view(np.uint8), values.dtype.type(least))
+    shape, (*others, across) = frame.shape or (1,), distances or (0,)
+    reach = min(across, _TAPS) if shape[-1] > 4 * _TAPS else 0  # a row's ends are not vectorized
+    tops = _box_tops(values, inside, shape, (*others, across - reach))
+    row = shape[-1] if reach else values.size
+    count, cut = pieces_of(values, values.size // row, row, _SPAN)
+    least = values.dtype.type(least)
+    _mark.run(count, 2 * cut[1], values, tops, inside, out.view(np.uint8), cut, reach, least)
     return frame.restore(out)

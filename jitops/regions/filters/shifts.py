@@ -18,7 +18,7 @@ from jitops._core.jit.compile import rule
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
 from jitops.regions.bits.pack import pack_word
-from jitops.regions.bits.planes import ALL, FOREGROUND, I64, ONE, ZERO, U, as_signed, low_bits
+from jitops.regions.bits.planes import ALL, FOREGROUND, I64, ONE, ZERO, U, as_signed
 from jitops.regions.bits.source import A_VALUE
 from jitops.regions.bits.words import other_than, unpack
 from jitops.regions.grid.neighbours import piece_at, pieces_of, sizes_of
@@ -113,40 +113,49 @@ def _joined(low: Any, high: Any, shift: Any) -> Any:
     return low >> shift | high << ONE << (U(63) - shift)
 
 
+@rule
+def _inside(first: int, row: int) -> Any:
+    """Which of the 64 columns from `first` on are in a row. Unlike `low_bits`, it vectorizes."""
+    lo, hi = max(-first, 0), min(row - first, 64)
+    return ALL >> U(64 - hi & 63) & ALL << U(lo & 63) if lo < hi else ZERO
+
+
 @Each
 def _unite(
-    piece: Any, plane: Any, out: Any, bars: Any, sizes: Any, widths: Any, cut: Any, flip: int
+    piece: Any, plane: Any, unions: Any, bars: Any, sizes: Any, widths: Any, cut: Any, flip: int
 ) -> None:
+    """Each word of a row has its own union of 128 columns, whose lower half is the result."""
     line, lo, hi = piece_at(piece, cut)
     row, (before, after, tops) = sizes[len(sizes) - 1], _room(line, sizes, widths)
-    for word in range(lo, hi):
-        low = high = ZERO
-        for bar in range(len(bars)):
-            steps, column = bars[U(bar), _STEPS], 64 * word + bars[U(bar), _SHIFT]
-            if (before + steps) & (after - steps) & tops == tops and -128 < column < row:
-                at = line * row + 64 * word + bars[U(bar), _OFFSET]
-                first, shift = U((at >> 6) + _MARGIN), U(at & 63)
-                middle = plane[first + ONE]
-                near = _joined(plane[first], middle, shift) ^ U(flip)
-                far = _joined(middle, plane[first + U(2)], shift) ^ U(flip)
-                if column < 0 or column + 128 > row:
-                    near &= low_bits(row - column) & ~low_bits(-column)
-                    far &= low_bits(row - column - 64) & ~low_bits(-column - 64)
-                low, high = low | near, high | far
-            rest, done = bars[U(bar), _SMEAR], I64(1)
-            while rest:
-                by = min(rest, done)
-                low, high = low | _joined(low, high, U(by)), high | high >> U(by)
-                rest, done = rest - by, done + by
-        out[U(line * cut[0] + word)] = low ^ U(flip)
+    lows, highs, own = unions[0], unions[1], line * cut[0]
+    for word in range(own + lo, own + hi):
+        lows[U(word)] = highs[U(word)] = ZERO
+    for bar in range(len(bars)):
+        steps, column = bars[U(bar), _STEPS], bars[U(bar), _SHIFT]
+        if (before + steps) & (after - steps) & tops == tops:
+            at = line * row + bars[U(bar), _OFFSET]
+            first, shift = (at >> 6) + _MARGIN, U(at & 63)
+            for word in range(max(lo, (-column >> 6) - 1), min(hi, (row - column + 63) >> 6)):
+                middle = plane[U(first + word + 1)]
+                near = _joined(plane[U(first + word)], middle, shift) ^ U(flip)
+                far = _joined(middle, plane[U(first + word + 2)], shift) ^ U(flip)
+                lows[U(own + word)] |= near & _inside(column + 64 * word, row)
+                highs[U(own + word)] |= far & _inside(column + 64 * word + 64, row)
+        rest, done = bars[U(bar), _SMEAR], I64(1)
+        while rest:
+            by = min(rest, done)
+            for word in range(own + lo, own + hi):
+                low, high = lows[U(word)], highs[U(word)]
+                lows[U(word)], highs[U(word)] = low | _joined(low, high, U(by)), high | high >> U(by)
+            rest, done = rest - by, done + by
 
 
 @Each
-def _spread_out(piece: Any, words: Any, out: Any, cut: Any) -> None:
+def _spread_out(piece: Any, words: Any, out: Any, cut: Any, flip: int) -> None:
     line, lo, hi = piece_at(piece, cut)
     first = line * ((cut[0] + 63) >> 6)
     for column in range(lo, hi, 64):
-        word = words[U(first + (column >> 6))] >> U(column & 63)
+        word = (words[0, U(first + (column >> 6))] ^ U(flip)) >> U(column & 63)
         unpack(out, line * cut[0] + column, min(64, hi - column), word)
 
 
@@ -157,11 +166,11 @@ def shifted_union(values: Array, bars: Bars, of_zeros: bool) -> Array:
     """
     xp, row, flip = array_module(values), bars.sizes[-1], as_signed(int(ALL)) * of_zeros
     rows, across = values.size // row, (row + 63) >> 6
-    plane, words = _plane_of(values, (values.size + 63) >> 6), xp.empty(rows * across, U)
+    plane, words = _plane_of(values, (values.size + 63) >> 6), xp.empty((2, rows * across), U)
     count, cut = pieces_of(values, rows, across, 64)
     cost = 8 * cut[1] * (len(bars.table) + 1)
     _unite.run(count, cost, plane, words, xp.asarray(bars.table), *bars[1:], cut, flip)
     out = xp.empty(values.size, np.bool_)
     count, cut = pieces_of(values, rows, row, 4096)
-    _spread_out.run(count, 8 + cut[1] // 8, words, out.view(np.uint8), cut)
+    _spread_out.run(count, 8 + cut[1] // 8, words, out.view(np.uint8), cut, flip)
     return out

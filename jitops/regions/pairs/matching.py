@@ -27,45 +27,49 @@ _FEW_EDGES = 32  # of a node whose edges are all looked at whenever its price ri
 
 
 @rule
-def _cut(edge: int, ends: Any, live: Any, degrees: Any, leaves: Any, count: int) -> int:
-    """Remove an edge; list the nodes that this leaves with one, after the `count` others."""
+def _push(stack: Any, item: int) -> None:
+    """The first entry of a `stack` counts the others."""
+    stack[0] += 1
+    stack[stack[0]] = item
+
+
+@rule
+def _cut(edge: int, ends: Any, live: Any, degrees: Any, leaves: Any) -> None:
+    """Remove an edge, and list the nodes that this leaves with one."""
     live[edge] = False
     for node in (ends[edge], ends[len(live) + edge]):
         degrees[node] -= 1
         if degrees[node] == 1:
-            leaves[count], count = node, count + 1
-    return count
+            _push(leaves, node)
 
 
 @Each
 def _fold_leaves(_: Any, live: Any, graph: Any, weights: Any, prices: Any, folded: Any) -> None:
     """A leaf's edge is worth taking if its partner stays free, so that becomes the partner's price.
 
-    The first row of `folded` gets those edges in order, and then -1. The others are scratch.
+    The first row of `folded` becomes a stack of those edges. The others are scratch.
     """
-    (ends, edges, firsts), (taken, leaves, degrees) = graph, (folded[0], folded[1], folded[2])
-    n, count, done = len(live), I64(0), I64(0)
+    (ends, edges, firsts), n = graph, len(live)
+    taken, leaves, degrees = folded[0], folded[1], folded[2]
     for node in range(len(prices)):
-        taken[node], degrees[node] = -1, firsts[node + 1] - firsts[node]
+        degrees[node] = firsts[node + 1] - firsts[node]
         if degrees[node] == 1:
-            leaves[count], count = node, count + 1
-    while count:
-        leaf, count = leaves[count - 1], count - 1
-        for k in range(firsts[leaf], firsts[leaf + 1]):
-            if live[edge := edges[k]]:
-                partner = ends[edge] + ends[n + edge] - leaf
-                count = _cut(edge, ends, live, degrees, leaves, count)
-                if (gain := weights[edge] - prices[leaf] - prices[partner]) > 0:
-                    prices[partner] += gain
-                    taken[done], done = edge, done + 1
-                first, stop = firsts[partner], firsts[partner + 1]
-                for j in range(first, stop if stop - first <= _FEW_EDGES else first):
-                    other = edges[j]
-                    if (
-                        live[other]
-                        and weights[other] <= prices[ends[other]] + prices[ends[n + other]]
-                    ):
-                        count = _cut(other, ends, live, degrees, leaves, count)
+            _push(leaves, node)
+    while leaves[0]:
+        leaf = leaves[leaves[0]]
+        leaves[0] -= 1
+        for edge in edges[firsts[leaf] : firsts[leaf + 1]]:
+            if not live[edge]:
+                continue
+            partner = ends[edge] + ends[n + edge] - leaf
+            _cut(edge, ends, live, degrees, leaves)
+            if (gain := weights[edge] - prices[leaf] - prices[partner]) > 0:
+                prices[partner] += gain
+                _push(taken, edge)
+            first, stop = firsts[partner], firsts[partner + 1]
+            for other in edges[first : stop if stop - first <= _FEW_EDGES else first]:
+                if live[other] and weights[other] <= prices[ends[other]] + prices[ends[n + other]]:
+                    _cut(other, ends, live, degrees, leaves)
 
 
 @Each
@@ -93,9 +97,9 @@ def _unfold(_: Any, ends: Any, taken: Any, chosen: Any, busy: Any) -> None:
     for edge in range(n):
         if chosen[edge]:
             busy[ends[edge]] = busy[ends[n + edge]] = True
-    for k in range(len(taken) - 1, -1, -1):
+    for k in range(taken[0], 0, -1):
         edge = taken[k]
-        if edge >= 0 and not (busy[ends[edge]] or busy[ends[n + edge]]):
+        if not (busy[ends[edge]] or busy[ends[n + edge]]):
             chosen[edge] = busy[ends[edge]] = busy[ends[n + edge]] = True
 
 
@@ -134,7 +138,7 @@ def _best_of(a: Array, b: Array, iou: Array) -> Array:
     order = xp.argsort(ends, kind="stable")
     graph = ends, order % n, xp.searchsorted(ends[order], xp.arange(nodes + 1))
     weights = iou + min(len(rows), len(columns))  # one more pair outweighs any total of the IoUs
-    live, prices, folded = xp.ones(n, np.bool_), xp.zeros(nodes), xp.empty((3, nodes), np.int64)
+    live, prices, folded = xp.ones(n, np.bool_), xp.zeros(nodes), xp.zeros((3, nodes + 1), np.int64)
     _fold_leaves.run(1, 1, live, graph, weights, prices, folded)
     gains = weights - prices[ends[:n]] - prices[ends[n:]]
     chosen = _assign(graph, live & (gains > 0), gains)
