@@ -155,9 +155,7 @@ def watershed(image, markers, mask=None, connectivity=1):
     """One queue, in the order of level, steps and label. The first to reach an element takes it."""
     mask = np.ones(image.shape, bool) if mask is None else mask != 0
     labels = np.array(markers * mask)
-    queue = [
-        (image[at].item(), 0, labels[at].item(), at) for at in map(tuple, np.argwhere(labels))
-    ]
+    queue = [(image[at].item(), 0, labels[at].item(), at) for at in map(tuple, np.argwhere(labels))]
     heapq.heapify(queue)
     while queue:
         level, steps, label, at = heapq.heappop(queue)

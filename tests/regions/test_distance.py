@@ -5,6 +5,7 @@ import pytest
 from scipy import ndimage
 
 import jitops as jo
+from jitops.regions.distance import envelope
 from tests.regions import reference
 
 SPACES = [((40,), 0.3), ((13, 37), None), ((13, 37), (2.5, 0.7)), ((5, 6, 7), (3, 1, 1.1))]
@@ -54,6 +55,31 @@ def test_larger_images(order, rng):
         got = jo.distance_transform(mask, return_indices=True, dtype=np.float64)
         np.testing.assert_equal(got, ndimage.distance_transform_edt(mask, return_indices=True))
         np.testing.assert_array_equal(jo.distance_transform(mask), got[0].astype(np.float32))
+
+
+@pytest.mark.usefixtures("many_threads")
+@pytest.mark.parametrize("spacing", [(1, 1, 1), (3, 1, 2), (0.65, 2.1, 0.7)])
+@pytest.mark.parametrize("order", "CF")
+def test_shortcuts_change_no_bit(spacing, order, rng, monkeypatch):
+    """With 3 steps, the search gives up in the middle of most panels."""
+    shape = (21, 35, 40)
+    mask = np.asarray(rng.random(shape) < np.linspace(0.9, 1, 40), order=order)
+    labels = np.asarray(reference.patches(rng, shape, 3), order=order)
+    seeds = np.asarray(rng.integers(1, 99, shape, np.int32) * ~mask, order=order)
+
+    def results():
+        return [
+            jo.distance_transform(mask, spacing=spacing),
+            jo.distance_transform(mask, spacing=spacing, return_indices=True),
+            jo.distance_transform(labels, spacing=spacing, by_value=True),
+            jo.expand_labels(seeds, 4, spacing=spacing),
+        ]
+
+    got = results()
+    np.testing.assert_allclose(got[0], ndimage.distance_transform_edt(mask, spacing), 2e-7)
+    for steps in (3, 0):
+        monkeypatch.setattr(envelope, "_MOST_STEPS", steps)
+        np.testing.assert_equal(results(), got)
 
 
 def test_sparse_ids_against_edt(rng):

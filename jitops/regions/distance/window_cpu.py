@@ -102,7 +102,9 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
             builder.store(builder.load(result), out, align=1)
         return builder.not_(unsettled)
 
-    return types.boolean(heights, origins, values, types.UniTuple(types.int64, 5), heights.dtype), build
+    return types.boolean(
+        heights, origins, values, types.UniTuple(types.int64, 5), heights.dtype
+    ), build
 
 
 @rule

@@ -146,7 +146,10 @@ def _unite(
             by = min(rest, done)
             for word in range(own + lo, own + hi):
                 low, high = lows[U(word)], highs[U(word)]
-                lows[U(word)], highs[U(word)] = low | _joined(low, high, U(by)), high | high >> U(by)
+                lows[U(word)], highs[U(word)] = (
+                    low | _joined(low, high, U(by)),
+                    high | high >> U(by),
+                )
             rest, done = rest - by, done + by
 
 

@@ -69,6 +69,8 @@ def earliest_near(at: int, state: Any, times: Any, links: Any, wide: Any, coding
     for link in range(len(links)):
         time = times[U(neighbour(at, state, links, link))]
         best = time if is_before(time, best, wide, coding) else best
+        if wide is None and best == ZERO:  # rare, but it keeps LLVM from using slow vector gathers
+            break
     return best
 
 
