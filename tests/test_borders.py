@@ -181,8 +181,9 @@ def wrappers():
 
     def in_a_file(x):
         axes = [file.createDimension(next(names), n) for n in x.shape]
-        variable = file.createVariable(next(names), "u1" if x.dtype == bool else x.dtype, axes)
-        variable[...] = x.astype(variable.dtype)
+        dtype, fill = ("u1", 255) if x.dtype == bool else (x.dtype, None)  # bytes have no default
+        variable = file.createVariable(next(names), dtype, axes, fill_value=fill)
+        variable[...] = x
         return variable
 
     def by_astropy(x):
