@@ -1,4 +1,4 @@
-"""Find and measure the nuclei in a stained tissue section."""
+"""Split the touching nuclei in a stained tissue section, and measure their shapes."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,19 +11,27 @@ import jitops as jo
 photograph = data.immunohistochemistry()
 hematoxylin, _, dab = np.moveaxis(color.rgb2hed(photograph), -1, 0)
 smooth = filters.gaussian(hematoxylin, sigma=1.5)
-mask = smooth > filters.threshold_local(smooth, 61, offset=-0.007)
+stained = smooth > filters.threshold_local(smooth, 61, offset=-0.007)
 
-found, count = jo.label(jo.fill_holes(mask), connectivity=8)
-nuclei, kept = jo.relabel(jo.clear_border(jo.remove_small_regions(found, 40)))
-table = pd.DataFrame(jo.region_stats(nuclei, dab)).set_index("label")
-print(f"{len(kept)} of {count} regions are large enough and clear of the border")
-print(table[["area", "centroid-0", "centroid-1", "mean", "std"]].head().round(3))
+# The middle of each nucleus is a peak of the distance to the background. Flood from the peaks.
+mask = jo.opening(jo.fill_holes(stained), 2)
+depth = jo.distance_transform(mask)
+markers, _ = jo.label(jo.local_maxima(depth, min_distance=4, threshold=0), connectivity=8)
+split = jo.watershed(-depth, markers, mask=mask)
+nuclei, _ = jo.relabel(jo.clear_border(jo.remove_small_regions(split, 30)))
 
+names = ["area", "eccentricity", "solidity", "perimeter", "intensity_mean"]
+table = pd.DataFrame(jo.region_stats(nuclei, dab, properties=names)).set_index("label")
+print(f"{len(table)} nuclei, of which {len(jo.contacts(nuclei)['a'])} pairs touch")
+print(table.head().round(3))
+
+outlined = photograph.copy()
+outlined[jo.find_boundaries(nuclei)] = (255, 255, 0)
 _, (left, middle, right) = plt.subplots(1, 3, figsize=(11, 3.8), layout="constrained")
-left.imshow(photograph)
-left.set(title="Section", xticks=[], yticks=[])
-middle.imshow(color.label2rgb(nuclei))
-middle.set(title=f"{len(table)} regions after cleaning", xticks=[], yticks=[])
-table.plot.scatter("area", "mean", s=8, ax=right)
-right.set(title="One row of the table each", xlabel="area (pixels)", ylabel="mean DAB stain")
+left.imshow(color.label2rgb(nuclei))
+left.set(title=f"{len(table)} nuclei", xticks=[], yticks=[])
+middle.imshow(outlined[40:220, 40:220])
+middle.set(title="A detail, with their outlines", xticks=[], yticks=[])
+table.plot.scatter("area", "eccentricity", c="solidity", s=8, ax=right)
+right.set(title="One row of the table each", xlabel="area (pixels)")
 plt.show()
