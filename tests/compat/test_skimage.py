@@ -59,8 +59,14 @@ def test_cleaning(device, rng):
 def test_watershed(device, rng):
     image, mask = rng.random((9, 11)), rng.random((9, 11)) < 0.9
     check(device, "watershed", image)
-    check(device, "watershed", image, None, np.ones((3, 3)), mask=mask)
-    check(device, "watershed", image, np.int32(np.arange(99).reshape(9, 11) * (image > 0.9)), 2)
+    check(device, "watershed", image, None, 2, mask=mask)
+    check(
+        device,
+        "watershed",
+        image,
+        np.int32(np.arange(99).reshape(9, 11) * (image > 0.9)),
+        np.ones((3, 3)),
+    )
 
 
 @pytest.mark.parametrize(

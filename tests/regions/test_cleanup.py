@@ -119,19 +119,8 @@ def test_margins_and_sizes(device, rng):
     got = device.call(jo.clear_border, labels, margin=2)
     np.testing.assert_array_equal(got, segmentation.clear_border(labels, 2))
     mask = np.array([0, 1, 0, 1, 0, 0, 1, 0, 0, 0, 1], bool)
-    assert device.call(jo.fill_holes, mask, max_size=2).tolist() == [
-        0,
-        1,
-        1,
-        1,
-        1,
-        1,
-        1,
-        0,
-        0,
-        0,
-        1,
-    ]
+    filled = device.call(jo.fill_holes, mask, max_size=2)
+    assert filled.tolist() == [0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +133,7 @@ def test_margins_and_sizes(device, rng):
         jo.relabel,
         jo.region_stats,
         jo.find_objects,
+        jo.contacts,
         lambda x: jo.label_overlap(x, x),
         lambda x: jo.watershed(np.zeros(4, np.float32), x),
     ],

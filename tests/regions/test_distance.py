@@ -134,7 +134,7 @@ def test_memory(order, rng):
     jo.distance_transform(mask)
     held = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert held < 4 * mask.size + 50_000 * jo.get_num_threads()
+    assert held < 4 * mask.size + 24 * 4 * 700 * jo.get_num_threads()
 
 
 @pytest.mark.parametrize(

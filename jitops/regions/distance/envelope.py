@@ -231,7 +231,7 @@ def _settle_axis(squares: Array, fields: Any, axis: _Axis) -> None:
         return
     jobs, cut = _cut(squares.size, n, stride, _CHUNK_CPU if stride > 1 else max(n // 8, 4096))
     work, panel = squares.size * _COST, n * (LANES if stride > 1 else 1)
-    parts = min(2 * get_num_threads(), work // PLANNED_GRAIN + 1)
+    parts = min(get_num_threads() * (1 if stride > 1 else 4), work // PLANNED_GRAIN + 1)
     if search[0] and panel <= max(squares.size // (4 * parts), _SMALL_PANEL):
         jobs = squares.size // (n * stride) * -(-stride // LANES)
     else:

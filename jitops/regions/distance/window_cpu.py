@@ -15,7 +15,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jitops._core.arrays.kinds import Array, array_module
@@ -45,7 +44,7 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        at, pitch, end, count, most = cgutils.unpack_tuple(builder, args[3])
+        at, pitch, end, count, most = (builder.extract_value(args[3], k) for k in range(5))
         tracks, walls = origins != types.none, values != types.none
         index = at.type
 
@@ -53,7 +52,10 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
             return load_lanes(context, builder, signature.args[which], args[which], place, LANES)
 
         def variable(value: Any) -> Any:
-            return cgutils.alloca_once_value(builder, value)
+            with builder.goto_entry_block():
+                slot = builder.alloca(value.type)
+            builder.store(value, slot)
+            return slot
 
         best, steps = variable(load(0, at)), variable(index(1))
         origin = variable(load(1, at)) if tracks else None
@@ -61,7 +63,7 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
         weight = splat(builder, args[4], LANES)
         kind = ir.FunctionType(weight.type, [weight.type] * 3)
         name = f"llvm.fma.v{LANES}f{heights.dtype.bitwidth}"
-        fused = cgutils.get_or_insert_function(builder.module, kind, name)
+        fused = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
         live = builder.sub(builder.shl(index(1), count), index(1))
         head, body, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(head)

@@ -63,7 +63,8 @@ def _fold_leaves(_: Any, live: Any, graph: Any, weights: Any, prices: Any, folde
                 continue
             partner = ends[edge] + ends[n + edge] - leaf
             _cut(edge, ends, live, degrees, leaves)
-            if (gain := weights[edge] - prices[leaf] - prices[partner]) > 0:
+            gain = weights[edge] - prices[leaf] - prices[partner]
+            if gain > 0:
                 prices[partner] += gain
                 _push(taken, edge)
             first, stop = firsts[partner], firsts[partner + 1]

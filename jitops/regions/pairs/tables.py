@@ -19,7 +19,7 @@ from jitops.regions.grid.frames import frame_of, spacing_of
 from jitops.regions.grid.neighbours import links_along, sizes_of, steps_inside
 from jitops.regions.labeling.links import rank_of
 from jitops.regions.measure.geometry import areas, batch_columns
-from jitops.regions.measure.runs import Runs
+from jitops.regions.measure.runs import Runs, runs_of
 from jitops.regions.measure.slots import slots_of
 from jitops.regions.pairs.tally import tally
 
@@ -153,6 +153,8 @@ def contacts(
     tagged = [(s, frame.places.index(s.index(1)) if tags > 1 else 0) for s in onward]
     links = links_along(tagged, frame.shape)
     x, y, tag, lengths = tally(values, values, links, sizes_of(frame.shape), tags, True)
+    if not len(x) and labels.dtype == np.uint8:
+        warn_of_mask(runs_of(labels).ids)
     x, y = _as_labels(x, labels.dtype), _as_labels(y, labels.dtype)
     ids, slots = slots_of(xp.concatenate([xp.minimum(x, y), xp.maximum(x, y)]))
     x, y, places = _distinct(slots[: len(x)], slots[len(x) :], len(ids))

@@ -74,7 +74,8 @@ def _add(sink: Any, x: int, y: int, tag: int, length: int) -> None:
 @rule
 def _append(sink: Any, x: int, y: int, tag: int, length: int) -> None:
     table, used = sink
-    if (at := I64(cuda.atomic.add(used, 0, ONE))) < len(table):
+    at = I64(cuda.atomic.add(used, 0, ONE))
+    if at < len(table):
         table[at, 0], table[at, 1], table[at, 2], table[at, _LENGTH] = x, y, tag, length
 
 
