@@ -9,11 +9,14 @@ HULLS = ["solidity", "feret_diameter_max"]
 
 
 def basins(shape):
-    """What splits the blobs: their negated distances, markers at the peaks, and the mask."""
-    mask = blobs(shape)
+    return basins_of(blobs(shape))
+
+
+def basins_of(mask):
+    """What splits a mask: its negated distances, markers at their peaks, and the mask."""
     depth = jo.distance_transform(mask)
     peaks = jo.local_maxima(depth, min_distance=5, mask=mask)
-    return -depth, jo.label(peaks, connectivity=len(shape))[0], mask
+    return -depth, jo.label(peaks, connectivity=mask.ndim)[0], mask
 
 
 def cells(shape):

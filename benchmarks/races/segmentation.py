@@ -2,9 +2,9 @@ import numpy as np
 
 import jitops as jo
 from benchmarks.races import Heat, close, row, to_numpy
-from benchmarks.races.regions import CUBE, SQUARE, spiral
+from benchmarks.races.regions import CUBE, SQUARE, brain, spiral
 from benchmarks.regions import blobs, intensities, segments, smooth
-from benchmarks.segmentation import HULLS, MOMENTS, basins, cells
+from benchmarks.segmentation import HULLS, MOMENTS, basins, basins_of, cells
 
 LARGE_SQUARE, LARGE_CUBE = (4096, 4096), (256, 256, 256)
 
@@ -15,10 +15,10 @@ def mostly_equal(share):
 
 
 @row("distance_transform, 2048² blobs", 2.5)
-def distances():
+def distances(mask=None):
     import cv2
 
-    mask = blobs(SQUARE)
+    mask = blobs(SQUARE) if mask is None else mask
     return Heat(
         lambda: jo.distance_transform(mask),
         {
@@ -30,6 +30,7 @@ def distances():
 
 
 @row("distance_transform, 192³ blobs, anisotropic", 5, args=(blobs, False))
+@row("distance_transform, brain, anisotropic", 1, args=(brain, False))
 @row("distance_transform by value, 192³ segments", 1, args=(segments, True))
 def distances_in_space(make, by_value):
     import edt
@@ -39,6 +40,11 @@ def distances_in_space(make, by_value):
         lambda: jo.distance_transform(image, spacing=spacing, by_value=by_value),
         {"edt": lambda: edt.edt(image, anisotropy=spacing, parallel=jo.get_num_threads())},
     )
+
+
+@row("distance_transform, 2048², one large disc", 1)
+def long_distances():
+    return distances(np.pad(disc(1000), (23, 24)))
 
 
 @row("expand_labels by 5, 2048² blobs", 15)
@@ -88,6 +94,10 @@ def lonely(shape):
     return intensities(shape), markers_at(shape, 2), None
 
 
+def folds(_):
+    return basins_of(brain(None))
+
+
 def gradient(shape):
     return (
         np.hypot(*np.gradient(smooth(shape, 5).astype(np.float64))),
@@ -98,6 +108,7 @@ def gradient(shape):
 
 @row("watershed, 2048² distances", 8, args=(basins, SQUARE))
 @row("watershed, 128³ distances", 8, args=(basins, (128, 128, 128)))
+@row("watershed, brain distances", 1, args=(folds, None))
 @row("watershed, 2048² float64 gradient", 1, args=(gradient, SQUARE))
 @row("watershed, 2048² constant", 1, args=(constant, SQUARE))
 @row("watershed, 2048² spiral", 1, args=(winding, SQUARE))

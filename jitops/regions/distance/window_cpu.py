@@ -30,7 +30,7 @@ _START = 2 * LANES  # of the panel in a buffer
 def _copy_vector(typing: Any, out: Any, to: Any, source: Any, at: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         elements = load_lanes(context, builder, source, args[2], args[3], LANES)
-        builder.store(elements, address_of(context, builder, out, *args[:2], LANES), align=1)
+        builder.store(elements, address_of(context, builder, out, args[0], args[1], LANES), align=1)
 
     return types.void(out, types.int64, source, types.int64), build
 

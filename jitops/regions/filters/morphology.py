@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,7 @@ def _by_ball(values: Array, frame: Frame, ball: tuple[float, Any], erodes: bool)
 
 def _morph(mask: Array, radius: Any, structure: Any, spacing: Any, axes: Any, *turns: bool) -> Any:
     frame, radius = frame_of(mask, axes), as_real("radius", radius, 0)
+    apply: Callable[[Array, Frame, Any, bool], Array]
     element: Any
     if structure is None:
         apply, element = _by_ball, (radius, spacing_of(spacing, len(frame.shape)))
