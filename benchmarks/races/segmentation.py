@@ -95,7 +95,7 @@ def lonely(shape):
 
 
 def folds(_):
-    return basins_of(brain(None))
+    return basins_of(np.ascontiguousarray(brain(None)))  # else scikit-image 0.26 floods nothing
 
 
 def gradient(shape):
