@@ -2,9 +2,9 @@ import numpy as np
 
 import jitops as jo
 from benchmarks.races import Heat, close, row, to_numpy
-from benchmarks.races.regions import CUBE, SQUARE, spiral
+from benchmarks.races.regions import CUBE, SQUARE, brain, spiral
 from benchmarks.regions import blobs, intensities, segments, smooth
-from benchmarks.segmentation import HULLS, MOMENTS, basins, cells
+from benchmarks.segmentation import HULLS, MOMENTS, basins, basins_of, cells
 
 LARGE_SQUARE, LARGE_CUBE = (4096, 4096), (256, 256, 256)
 
@@ -15,17 +15,22 @@ def mostly_equal(share):
 
 
 @row("distance_transform, 2048² blobs", 2.5)
-def distances():
+def distances(mask=None):
     import cv2
 
-    mask = blobs(SQUARE)
+    mask = blobs(SQUARE) if mask is None else mask
     return Heat(
         lambda: jo.distance_transform(mask),
-        {"OpenCV": lambda: cv2.distanceTransform(mask.view("u1"), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)},
+        {
+            "OpenCV": lambda: cv2.distanceTransform(
+                mask.view("u1"), cv2.DIST_L2, cv2.DIST_MASK_PRECISE
+            )
+        },
     )
 
 
 @row("distance_transform, 192³ blobs, anisotropic", 5, args=(blobs, False))
+@row("distance_transform, brain, anisotropic", 1, args=(brain, False))
 @row("distance_transform by value, 192³ segments", 1, args=(segments, True))
 def distances_in_space(make, by_value):
     import edt
@@ -37,12 +42,19 @@ def distances_in_space(make, by_value):
     )
 
 
+@row("distance_transform, 2048², one large disc", 1)
+def long_distances():
+    return distances(np.pad(disc(1000), (23, 24)))
+
+
 @row("expand_labels by 5, 2048² blobs", 15)
 def expand():
     from skimage.segmentation import expand_labels
 
     labels = jo.label(blobs(SQUARE))[0]
-    return Heat(lambda: jo.expand_labels(labels, 5), {"scikit-image": lambda: expand_labels(labels, 5)})
+    return Heat(
+        lambda: jo.expand_labels(labels, 5), {"scikit-image": lambda: expand_labels(labels, 5)}
+    )
 
 
 @row("local_maxima within 5, 2048²", 1)
@@ -58,7 +70,9 @@ def maxima():
 
 def markers_at(shape, count):
     markers = np.zeros(shape, np.int32)
-    markers.flat[np.random.default_rng(0).choice(markers.size, count, replace=False)] = np.arange(1, count + 1)
+    markers.flat[np.random.default_rng(0).choice(markers.size, count, replace=False)] = np.arange(
+        1, count + 1
+    )
     return markers
 
 
@@ -80,12 +94,21 @@ def lonely(shape):
     return intensities(shape), markers_at(shape, 2), None
 
 
+def folds(_):
+    return basins_of(np.ascontiguousarray(brain(None)))  # else scikit-image 0.26 floods nothing
+
+
 def gradient(shape):
-    return np.hypot(*np.gradient(smooth(shape, 5).astype(np.float64))), markers_at(shape, 2000), None
+    return (
+        np.hypot(*np.gradient(smooth(shape, 5).astype(np.float64))),
+        markers_at(shape, 2000),
+        None,
+    )
 
 
 @row("watershed, 2048² distances", 8, args=(basins, SQUARE))
 @row("watershed, 128³ distances", 8, args=(basins, (128, 128, 128)))
+@row("watershed, brain distances", 1, args=(folds, None))
 @row("watershed, 2048² float64 gradient", 1, args=(gradient, SQUARE))
 @row("watershed, 2048² constant", 1, args=(constant, SQUARE))
 @row("watershed, 2048² spiral", 1, args=(winding, SQUARE))
@@ -112,7 +135,9 @@ def dilate(radius):
     import cv2
 
     mask, ball = blobs(SQUARE), disc(radius).view(np.uint8)
-    return Heat(lambda: jo.dilate(mask, radius), {"OpenCV": lambda: cv2.dilate(mask.view("u1"), ball)})
+    return Heat(
+        lambda: jo.dilate(mask, radius), {"OpenCV": lambda: cv2.dilate(mask.view("u1"), ball)}
+    )
 
 
 @row("find_boundaries, 2048² blobs", 20)
@@ -148,7 +173,9 @@ def remap(make):
     old = np.unique(labels)
     new = np.random.default_rng(0).permutation(old)
     table = dict(zip(old.tolist(), new.tolist(), strict=True))
-    return Heat(lambda: jo.remap(labels, old, new), {"fastremap": lambda: fastremap.remap(labels, table)})
+    return Heat(
+        lambda: jo.remap(labels, old, new), {"fastremap": lambda: fastremap.remap(labels, table)}
+    )
 
 
 @row("label_overlap, 192³ cells", 8)
@@ -199,7 +226,9 @@ def microscope():
         mask = ndimage.binary_erosion(ndimage.binary_fill_holes(stained), disc(2), border_value=1)
         mask = ndimage.binary_dilation(mask, disc(2))
         depth = ndimage.distance_transform_edt(mask)
-        markers, _ = ndimage.label(mask & (depth == ndimage.maximum_filter(depth, 9)), np.ones((3, 3)))
+        markers, _ = ndimage.label(
+            mask & (depth == ndimage.maximum_filter(depth, 9)), np.ones((3, 3))
+        )
         split = segmentation.watershed(-depth, markers, mask=mask)
         split = segmentation.clear_border(morphology.remove_small_objects(split, max_size=29))
         return measure.regionprops_table(segmentation.relabel_sequential(split)[0], dab, names)
@@ -229,7 +258,9 @@ def dilate_on_cuda(radius):
     from cupyx.scipy import ndimage
 
     mask, ball = jo.to_device((blobs(LARGE_SQUARE), disc(radius)), "cuda")
-    return Heat(lambda: jo.dilate(mask, radius), {"cupyx": lambda: ndimage.binary_dilation(mask, ball)})
+    return Heat(
+        lambda: jo.dilate(mask, radius), {"cupyx": lambda: ndimage.binary_dilation(mask, ball)}
+    )
 
 
 @row("local_maxima within 5, 4096²", 3, "cuda")
@@ -251,5 +282,7 @@ def against_cucim(name, options):
     labels = jo.to_device(jo.label(blobs(LARGE_SQUARE))[0], "cuda")
     ours, theirs = getattr(jo, name), getattr(segmentation, name)
     return Heat(
-        lambda: ours(labels, **options), {"cuCIM": lambda: theirs(labels, **options)}, mostly_equal(0.99)
+        lambda: ours(labels, **options),
+        {"cuCIM": lambda: theirs(labels, **options)},
+        mostly_equal(0.99),
     )
