@@ -8,14 +8,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from jitops._core.untraced import eagerly
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def uninterrupted(function: F) -> F:
     """Have a Ctrl-C during `function` take effect when it has returned."""
 
-    @functools.wraps(function)
-    def whole(*args: Any, **options: Any) -> Any:
+    def whole(args: Any, options: Any) -> Any:
         held: list[tuple[Any, ...]] = []
         handler = _signal.getsignal(_signal.SIGINT)
         try:
@@ -31,4 +32,6 @@ def uninterrupted(function: F) -> F:
                 if held:
                     handler(*held[0])
 
-    return cast(F, whole)
+    return cast(
+        F, functools.wraps(function)(lambda *args, **options: eagerly(whole, args, options))
+    )

@@ -18,8 +18,8 @@ import numpy as np
 from jitops._core import tree
 from jitops._core.arrays.kinds import Array, constant, detach, holds_floats, is_native, kind_of
 from jitops._core.calls.boundary import Boundary, Role
-from jitops._core.calls.declarations import eagerly
 from jitops._core.checks import as_bool, as_int
+from jitops._core.untraced import eagerly
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.stale import owner
 from jitops.autodiff.tangents import push_forward

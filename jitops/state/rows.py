@@ -9,9 +9,9 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, kind_of
 from jitops._core.arrays.layout import may_overlap
 from jitops._core.calls.boundary import Boundary
-from jitops._core.calls.declarations import eagerly
 from jitops._core.interrupts import uninterrupted
 from jitops._core.tree import map_leaves, matched, named_leaves
+from jitops._core.untraced import eagerly
 from jitops.scatter import scatter_update
 from jitops.scatter.values import as_values
 from jitops.state.base import ARRAYS, AS_STORED, VALUES, as_rows, take

@@ -15,8 +15,8 @@ from jitops._core.arrays import torch_versions
 from jitops._core.arrays.kinds import Array, Traced, array_module, detach
 from jitops._core.arrays.layout import may_overlap
 from jitops._core.calls.boundary import Boundary, Role
-from jitops._core.calls.declarations import eagerly
 from jitops._core.checks import require_broadcast
+from jitops._core.untraced import eagerly
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
 from jitops.autodiff.stale import successions

@@ -12,7 +12,6 @@ from jitops._core.arrays.gpu_interop import refuse_capture
 from jitops._core.arrays.kinds import Array, array_module, device_of
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Boundary, Role
-from jitops._core.calls.declarations import eagerly
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
@@ -20,6 +19,7 @@ from jitops._core.interrupts import uninterrupted
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.index import Each
 from jitops._core.rules.moments import merged_variances
+from jitops._core.untraced import eagerly
 from jitops.stats.variance import Axes, kept_moments
 
 f64 = np.float64

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from jitops._core.arrays.tracers import needs_one_graph
-from jitops._core.calls.declarations import DECLARED, Declaration, Values, eagerly
+from jitops._core.calls.declarations import DECLARED, Declaration, Values
+from jitops._core.untraced import eagerly
 from jitops.torch import calls
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import itertools
 import re
@@ -14,24 +13,13 @@ from typing import Any
 
 from jitops._core import tree
 from jitops._core.arrays import tracers
+from jitops._core.untraced import eagerly
 
 Values = dict[str, Any]
 """A call's arguments by name."""
 
 DECLARED: weakref.WeakValueDictionary[str, Declaration] = weakref.WeakValueDictionary()
 """By the names of their operators, which exported programs hold."""
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Any:
-    return sys.modules["torch"].compiler.disable(lambda function, *args: function(*args))
-
-
-def eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` so that ``torch.compile`` breaks its graph instead of tracing into Numba."""
-    if "torch._dynamo" in sys.modules:
-        return _hidden_from_dynamo()(function, *args)
-    return function(*args)
 
 
 def _free_name(module: str, name: str) -> str:
@@ -78,7 +66,7 @@ class Declaration:
             from jitops.torch.dynamo import compiled  # it runs the import, and reads the rest
 
             return compiled(self, values)
-        return _hidden_from_dynamo()(self._run, values)
+        return eagerly(self._run, values)
 
     def _run(self, values: Values) -> Any:
         if tracers.torch_transform() and any(map(tracers.is_tensor, tree.leaves(values))):

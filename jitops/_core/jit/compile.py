@@ -25,6 +25,7 @@ from jitops._core.jit.numba_internals import (
     current_target,
     lean_options,
 )
+from jitops._core.untraced import eagerly
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,7 +67,7 @@ class built_once:
             return self
         with compiler_lock:
             if (name := self.build.__name__) not in vars(instance):
-                vars(instance)[name] = self.build(instance)
+                vars(instance)[name] = eagerly(self.build, instance)
             return vars(instance)[name]
 
 
@@ -134,6 +135,9 @@ def rule(
     function.jitops_rule = (fastmath, inline, variants, boundscheck)
 
     def implement(*types: Any, **named: Any) -> Any:
+        return eagerly(bound, types, named)
+
+    def bound(types: Any, named: Any) -> Any:
         choose = variants.get(current_target())
         chosen = choose(*types, **named) if choose else None
         return bind(chosen or function, fastmath, inline, boundscheck).function

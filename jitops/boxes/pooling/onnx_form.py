@@ -56,5 +56,6 @@ def align_in_onnx(
         _one_level(graph, levels[level], boxes[own], images[own], sampling, level)
         for level, own in enumerate(rows)
     ]
-    places = torch.zeros_like(chosen).scatter(0, torch.cat(rows), torch.ones_like(chosen).cumsum(0))
+    order = torch.cat(rows)
+    places = torch.zeros_like(order).scatter(0, order, torch.ones_like(order).cumsum(0))
     return torch.cat(parts)[places - 1].to(dtype)
