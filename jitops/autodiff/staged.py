@@ -18,7 +18,7 @@ from jitops._core.calls.op import op
 from jitops._core.calls.results import Count, Spec
 from jitops._core.calls.staging import staged_op
 from jitops._core.jit.generate import generate
-from jitops.autodiff.transforms import jvp, vjp
+from jitops.autodiff.transforms import jvp, pulled
 
 _AS_OP = "def call({0}, sizes): return tuple(compute([{0}], sizes))"
 
@@ -89,8 +89,7 @@ class Vjp(_Derivative):
         return [Spec(specs[k].shape, specs[k].dtype) for k in self.wrt]
 
     def compute(self, arrays: Sequence[Array], sizes: Sequence[int]) -> Sequence[Array]:
-        function, point, seeds = self._parts(arrays, sizes)
-        return vjp(function, *point)[1](seeds)
+        return pulled(*self._parts(arrays, sizes))
 
 
 class Jvp(_Derivative):

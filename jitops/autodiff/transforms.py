@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, constant, detach, holds_floats, is_native, kind_of
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.checks import as_bool, as_int
@@ -163,6 +164,15 @@ class _Arguments:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.named)
+
+
+def pulled(
+    f: Callable[..., Any], point: tuple[Any, ...], seeds: Sequence[Array]
+) -> tuple[Any, ...]:
+    """The gradients of `vjp`, for arrays that have crossed already."""
+    trace = _Trace(f, point)
+    pairs = zip(seeds, trace.outputs, strict=True)
+    return trace.pull([cast(g, y.dtype) for g, y in pairs], release=True)
 
 
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:

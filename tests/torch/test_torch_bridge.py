@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
+from jitops._core.calls import host_plans
 from jitops._core.calls.op import op
 from tests.support import run_python
 from tests.torch.test_torch_rows import Model, make_fx, torch
@@ -272,6 +273,19 @@ def test_compile_does_not_read_an_op_that_is_given_numpy_arrays():
         return torch.compiler.is_compiling()
 
     assert compiled(lambda x: x + is_read(np.ones(2)), fullgraph=False)(torch.zeros(1)) == 0
+
+
+def test_both_passes_of_a_graph_are_replayed(monkeypatch):
+    ran, run = [], host_plans.HostPlan.run
+    monkeypatch.setattr(host_plans.HostPlan, "run", lambda *args: ran.append(1) or run(*args))
+    norm = compiled(lambda x, weight: jo.layer_norm(x, weight))
+    for _ in range(host_plans.OFTEN):
+        ran.clear()
+        x, weight = torch.randn(3, 5, requires_grad=True), torch.randn(5, requires_grad=True)
+        seed, theirs = torch.randn(3, 5), F.layer_norm(x, (5,), weight)
+        got, want = (torch.autograd.grad(y, (x, weight), seed) for y in (norm(x, weight), theirs))
+        torch.testing.assert_close(got, want)
+    assert len(ran) == 2
 
 
 def test_batches_of_batches_and_of_gradients():

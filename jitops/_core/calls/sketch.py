@@ -165,6 +165,7 @@ class Sketch(NDArrayOperatorsMixin):
     """An array in a recording, with CuPy's views and some of its simplest arithmetic."""
 
     __getattr__ = __array__ = __bool__ = _refuse
+    base = None  # a plan refuses results that share memory
 
     def __init__(
         self, recording: Recording, address: Address, dtype: Any, shape: Shape, strides: Shape
