@@ -1,6 +1,7 @@
 """Fixtures and settings for every test."""
 
 import functools
+import gc
 import os
 
 # Before Numba is imported: an out-of-bounds access in a CPU kernel then raises IndexError.
@@ -18,6 +19,7 @@ from jitops._core.jit import compile as compiling
 from jitops._core.jit.fingerprint import OpaqueError
 from tests.support import Device, gpu
 
+gc.set_threshold(100_000)  # at the default, a tenth of the time of a compile goes to the collector
 settings.register_profile(
     "seeded",
     derandomize=True,
