@@ -31,8 +31,9 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
         regions.clear_border(labels)
         regions.fill_holes(mask)
         regions.region_stats(labels, properties=_SHAPES if ndim == 2 else "surface_area")
-    regions.distance_transform(mask)
-    regions.expand_labels(labels, 1)
+    wide = put(np.eye(2, 16, dtype=np.int32))  # narrower rows are not swept
+    regions.distance_transform(wide != 0)
+    regions.expand_labels(wide, 1)
     regions.dilate(mask)
     regions.local_maxima(image, mask=mask)
     regions.watershed(image, labels)
