@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jitops._core import devices, tree
 from jitops._core.arrays.adoption import to_numpy
 from jitops._core.arrays.gpu_interop import as_cupy_stream
-from jitops._core.arrays.kinds import CUPY, Array, in_jax_dtype, kind_of
+from jitops._core.arrays.kinds import Array, device_of, in_jax_dtype
 from jitops._core.calls.declarations import Declaration, Values
 from jitops._core.calls.results import BFLOAT16, Spec
 from jitops._core.calls.staging import Framework, require_declared, stage, staged_op
@@ -35,7 +35,7 @@ class _Jax(Framework):
         return isinstance(x, jax.Array)
 
     def adopt(self, x: Any) -> Array:
-        if kind_of(x) is CUPY:
+        if device_of(x) != devices.CPU:
             return jnp.from_dlpack(in_jax_dtype(x, "an argument").copy())
         if isinstance(x, list | tuple) and any(map(self.is_array, tree.leaves(x))):
             return jnp.asarray(x)

@@ -10,10 +10,11 @@ import torch
 
 from jitops._core import tree
 from jitops._core.arrays.adoption import to_numpy
-from jitops._core.arrays.kinds import CUPY, Array, kind_of
+from jitops._core.arrays.kinds import Array, device_of
 from jitops._core.arrays.tracers import torch_transform
 from jitops._core.calls.declarations import Declaration, Values
 from jitops._core.calls.staging import Framework, stage, staged_op
+from jitops._core.devices import CPU
 from jitops.torch.operators import apply, operator_of, specs_of, torch_dtype
 
 
@@ -34,9 +35,8 @@ class _Torch(Framework):
     def adopt(self, x: Any) -> Array:
         if isinstance(x, list | tuple) and any(map(torch.is_tensor, tree.leaves(x))):
             return torch.stack([item if torch.is_tensor(item) else self.adopt(item) for item in x])
-        return torch.as_tensor(
-            x if kind_of(x) is CUPY else _native(to_numpy(x)), device=self.device
-        )
+        values = _native(to_numpy(x)) if device_of(x) == CPU else x
+        return torch.as_tensor(values, device=self.device)
 
 
 def _native(x: np.ndarray) -> np.ndarray:
