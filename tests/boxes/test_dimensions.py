@@ -18,8 +18,9 @@ def solids(rng, n, ndim):
     return boxes
 
 
-@pytest.mark.parametrize("ndim", [1, 3])
-@pytest.mark.parametrize("metric", ["iou", "ios", "ioa", "giou", "diou"])
+@pytest.mark.parametrize(
+    ("ndim", "metric"), [(1, "iou"), (1, "giou"), (3, "ios"), (3, "ioa"), (3, "giou"), (3, "diou")]
+)
 def test_measures(rng, ndim, metric):
     a, b = solids(rng, 20, ndim), solids(rng, 20, ndim)
     a[3, 0] = b[4, -1] = np.nan

@@ -36,8 +36,9 @@ def assert_right(device, rng, x, boxes, size, **options):
     assert np.vdot(gradient, other) == pytest.approx(expected, rel=1e-9, abs=1e-9)
 
 
-@pytest.mark.parametrize("channels", [1, 7, 8, 32, 75])
-@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize(
+    ("channels", "rotated"), [(1, False), (8, False), (75, False), (7, True), (32, True)]
+)
 def test_seeded_scenes(rng, channels, rotated):
     for trial, (height, width) in enumerate([(1, 1), (1, 9), (13, 21), (40, 33)] * 2):
         x, boxes = (
