@@ -15,7 +15,7 @@ from tests.cases import all_cases, covered_elsewhere
 from tests.support import ROOT
 
 LISTING = Path(__file__).with_name("public_api.txt")
-ROOTS = ["jitops", "jitops.dask"]
+ROOTS = ["jitops", "jitops.dask", "jitops.xarray"]
 ROOTS += [f"jitops.compat.{name}" for name in ("chainercv", "ndimage", "tf", "torchvision")]
 
 

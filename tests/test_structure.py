@@ -17,7 +17,7 @@ LAYERS = [
     {"autodiff"},
     {"torch", "jax"},
     {"boxes", "regions", "scatter", "stats", "schedules", "losses", "metrics", "random"},
-    {"compat", "dask", "nn", "optim", "state", "checkpoint", "rules", "_precompile"},
+    {"compat", "dask", "xarray", "nn", "optim", "state", "checkpoint", "rules", "_precompile"},
     {"__init__", "__main__"},
 ]
 FAMILIES = LAYERS[3]
@@ -122,6 +122,7 @@ def test_importing_compiles_nothing_and_loads_no_framework():
             import jitops
             import jitops.compat.tf, jitops.compat.ndimage, jitops.nn, jitops.optim, jitops.state
         heavy = {"torch", "cupy", "dask", "jax", "numba.cuda", "scipy.ndimage", "scipy.sparse"}
+        heavy |= {"xarray", "zarr", "h5py"}
         print(len(compiles.buffer), heavy & set(sys.modules))
     """
     assert run_python(program) == "0 set()"

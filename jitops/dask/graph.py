@@ -17,7 +17,7 @@ from dask.task_spec import Task, TaskRef
 from jitops._core.arrays.kinds import Array
 from jitops._core.jit.threads import single_threaded
 from jitops.dask.arguments import Chunks, blocks
-from jitops.dask.reread import SUMMARIES, first, rereading
+from jitops.dask.reread import RIMS, SUMMARIES, first, rereading
 
 FAN_IN = 4
 Call = tuple[Any, ...]
@@ -49,10 +49,12 @@ def _passes(x: da.Array) -> set[str]:
 class Graph:
     """The tasks of one call: summaries of the chunks, and the arrays that are made from them.
 
-    `arguments` must hold all that the result depends on, as they name the tasks.
+    `arguments` must hold all that the result depends on, as they name the tasks. With `rims`, the
+    summaries are the rims of the chunks, and each chunk of an array waits only for those it takes.
     """
 
-    def __init__(self, op: str, *arguments: Any) -> None:
+    def __init__(self, op: str, *arguments: Any, rims: bool = False) -> None:
+        self._rims = rims
         self._op, self._token = op, tokenize(op, *arguments)
         self._inputs = [x for x in arguments if isinstance(x, da.Array)]
         self._tasks: dict[Any, Any] = {}
@@ -114,15 +116,15 @@ class Graph:
         With `reread_after`, the calls are a second pass over the input, which waits for those
         tasks. They get chunks that are computed anew, so that Dask need not hold the first ones.
         """
-        name, summaries = self._name(stage), f"{SUMMARIES}-{self._token}"
+        name, summaries = self._name(stage), f"{RIMS if self._rims else SUMMARIES}-{self._token}"
         keys = itertools.product([name], *(range(len(sizes)) for sizes in chunks))
         tasks = {key: Task(key, _run, *call) for key, call in zip(keys, calls, strict=True)}
         gate = self.add("gate", _nothing, *reread_after) if reread_after else None
         read, graph = self._layers_read, HighLevelGraph.merge(*(x.dask for x in self._inputs))
         layers = {**graph.layers, summaries: MaterializedLayer(self._tasks)}
         graph = HighLevelGraph(layers, {**graph.dependencies, summaries: read})
-        if gate is None:
-            needs = {summaries}
+        if gate is None and not self._rims:
+            needs = read
         else:
             tasks, needs = rereading(tasks, graph, gate, self._token)
         layers = {**graph.layers, name: MaterializedLayer(tasks)}

@@ -16,7 +16,16 @@ from numpy.typing import DTypeLike
 from jitops import regions
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.checks import as_axes, as_bool
-from jitops.dask.arguments import Block, Shape, as_inputs, blocks, chunked, meta_like, on_host
+from jitops.dask.arguments import (
+    Block,
+    Shape,
+    as_inputs,
+    blocks,
+    chunked,
+    lazy_op,
+    meta_like,
+    on_host,
+)
 from jitops.dask.graph import Call, Graph
 from jitops.dask.numbering import Numbers, join, paint, rank_slab
 from jitops.dask.seams import Job, crossings, stitch, survey
@@ -112,6 +121,7 @@ def _numbered_on(labels: da.Array, counts: da.Array, spatial: Shape) -> da.Array
     return labels + da.expand_dims(before.rechunk(counts.chunks), spatial) * (labels != 0)
 
 
+@lazy_op("image")
 def label(
     image: Array,
     structure: Array = None,

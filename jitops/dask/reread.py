@@ -20,6 +20,8 @@ from jitops.dask.internals import as_nodes, can_copy_tasks, is_barrier, wrapping
 
 SUMMARIES = "jitops-summaries"
 """How the names of the layers begin whose results are small, and so are never computed twice."""
+RIMS = "jitops-rims"
+"""Likewise for the rims of chunks, which are worth keeping for a moment, but not for a pass."""
 
 _MOST_FUSED = 32  # a chunk that takes more tasks than this is worth spreading over workers
 _SHARED = object()
@@ -27,11 +29,9 @@ _SHARED = object()
 Nodes = dict[Any, GraphNode]
 
 
-def _is_pinned(name: str, layer: Layer) -> bool:
+def _is_pinned(name: str, layer: Layer, kept: tuple[str, ...]) -> bool:
     """Whether a layer's results are to be kept. A copy would lose its claim to certain workers."""
-    return name.startswith(SUMMARIES) or bool(
-        {"resources", "workers"} & {*(layer.annotations or ())}
-    )
+    return name.startswith(kept) or bool({"resources", "workers"} & {*(layer.annotations or ())})
 
 
 def _is_repeatable(node: GraphNode | None, nearby: Nodes) -> bool:
@@ -41,7 +41,9 @@ def _is_repeatable(node: GraphNode | None, nearby: Nodes) -> bool:
     return not any(is_barrier(nearby.get(key)) for key in node.dependencies)
 
 
-def _ancestors(wanted: set[Any], graph: HighLevelGraph) -> tuple[Nodes, set[str]]:
+def _ancestors(
+    wanted: set[Any], graph: HighLevelGraph, kept: tuple[str, ...]
+) -> tuple[Nodes, set[str]]:
     """The tasks to repeat for the `wanted` keys, and the layers of what those take as it is."""
     repeated: Nodes = {}
     seen: Nodes = {}
@@ -49,7 +51,7 @@ def _ancestors(wanted: set[Any], graph: HighLevelGraph) -> tuple[Nodes, set[str]
     for name in reversed([*graphlib.TopologicalSorter(graph.dependencies).static_order()]):
         layer = graph.layers[name]
         todo = [key for key in layer.get_output_keys() if key in wanted]
-        if todo and _is_pinned(name, layer):
+        if todo and _is_pinned(name, layer, kept):
             needs.add(name)
         elif todo:
             nodes = as_nodes(dict(layer.cull(set(todo), all_keys)[0]), all_keys)
@@ -94,18 +96,22 @@ def _renamed(node: GraphNode, key: Any, names: dict[Any, Any]) -> GraphNode:
 
 
 def rereading(
-    tasks: Nodes, graph: HighLevelGraph, gate: TaskRef, token: str
+    tasks: Nodes, graph: HighLevelGraph, gate: TaskRef | None, token: str
 ) -> tuple[Nodes, set[str]]:
     """`tasks`, with copies of the tasks of `graph` that they need; and the layers still needed.
 
     What leads to one task alone becomes part of it, so that the chunk never travels. The other
-    copies wait for `gate`, or idle workers would fill their memory with them.
+    copies wait for `gate`, or idle workers would fill their memory with them. Without a `gate` the
+    second pass follows close behind the first, and those others are not copied at all.
     """
     if not can_copy_tasks():
         return tasks, set(graph.layers)
     wanted = {key for task in tasks.values() for key in task.dependencies}
-    repeated, needs = _ancestors(wanted, graph)
+    repeated, needs = _ancestors(wanted, graph, (SUMMARIES, RIMS) if gate is None else (SUMMARIES,))
     owners = _owners(tasks, repeated)
+    if gate is None and _SHARED in owners.values():
+        repeated = {key: node for key, node in repeated.items() if owners[key] is not _SHARED}
+        needs = set(graph.layers)
     shared = sorted((key for key in repeated if owners[key] is _SHARED), key=str)
     names = {key: (f"{key_split(key)}-again-{token}", n) for n, key in enumerate(shared)}
     result: Nodes = {}

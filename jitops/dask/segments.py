@@ -16,7 +16,7 @@ from jitops._core.arrays.allocation import require_memory
 from jitops._core.arrays.kinds import Array
 from jitops._core.checks import as_axis, as_finite, as_int, require_integers
 from jitops.dask import segment_parts as parts
-from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like
+from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, lined_up, meta_like
 from jitops.dask.graph import Graph
 from jitops.dask.segment_parts import Reduction, Segments
 from jitops.scatter.values import as_element
@@ -42,6 +42,8 @@ def _reduce(
             "num_segments must be an integer, as it is the size of a lazy result, got None: "
             "pass int(segment_ids.max().compute()) + 1"
         )
+    given = {"data": data, "segment_ids": ids, "axis": axis}
+    data, ids, axis = lined_up(given, "data", "segment_ids").values()
     data, ids = as_inputs(data=data, segment_ids=ids)
     require_integers("segment_ids", ids)
     count, axis = as_int("num_segments", count, minimum=0), as_axis(axis, data.ndim or 1)

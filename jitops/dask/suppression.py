@@ -7,7 +7,9 @@ ever larger groups; the last has no others, and settles them all.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -18,8 +20,8 @@ from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.sorting import best_first
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
-from jitops.boxes.arguments import dense_floats, nan_error, one_per_box, rounded
-from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, meta_like, on_host
+from jitops.boxes.arguments import as_ndim, dense_floats, nan_error, one_per_box, rounded
+from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, lazy_op, meta_like, on_host
 from jitops.dask.graph import Graph
 
 _MARGIN = 1e-3  # of an overlap: far more than rounding can move it
@@ -33,6 +35,7 @@ class Options(NamedTuple):
     inclusive: bool
     offset: int
     metric: str
+    ndim: int
 
 
 class Group(NamedTuple):
@@ -60,24 +63,31 @@ def _candidates(boxes: Array, scores: Array, tile: int, start: int, floor: float
     return Group(tile, tile, boxes, scores, rows, scores[:0], rows[:0])
 
 
+def _halves(rows: Array) -> tuple[Array, Array]:
+    return rows[: len(rows) // 2], rows[len(rows) // 2 :]
+
+
 def _bounds(boxes: Array) -> Array:
-    """Four rows: the low and then the high coordinates of each box, in float64."""
-    a, b = boxes.T[:2], boxes.T[2:]
+    """Rows of the low and then the high coordinates of each box, in float64."""
+    a, b = _halves(boxes.T)
     return np.concatenate([np.minimum(a, b), np.maximum(a, b)]).astype(np.float64, order="C")
 
 
 def _hull(bounds: Array) -> Array:
-    return np.concatenate([bounds[:2].min(1), bounds[2:].max(1)])
+    lows, highs = _halves(bounds)
+    return np.concatenate([lows.min(1), highs.max(1)])
 
 
 def _touch(a: Array, b: Array, offset: int) -> Array:
     """Whether bounds may share some area. The NaN of two infinities counts as yes."""
-    apart = (a[0] - b[2] > offset) | (b[0] - a[2] > offset)
-    return ~(apart | (a[1] - b[3] > offset) | (b[1] - a[3] > offset))
+    ndim = len(a) // 2
+    gaps = (x[k] - y[ndim + k] > offset for x, y in ((a, b), (b, a)) for k in range(ndim))
+    return ~functools.reduce(operator.or_, gaps)
 
 
 def _tile_hull(tile: Group) -> np.ndarray:
-    return on_host(_hull(_bounds(tile.boxes))) if len(tile.boxes) else np.full(4, math.nan)
+    count, width = tile.boxes.shape
+    return on_host(_hull(_bounds(tile.boxes))) if count else np.full(width, math.nan)
 
 
 def _columns(*hulls: np.ndarray) -> np.ndarray:
@@ -112,7 +122,7 @@ def _overlapped(boxes: Array, bounds: Array, rows: Array, by: Array, options: Op
         for start in range(0, near.size, step := max(_PAIRS // size, 1)):
             some = near[start : start + step]
             overlaps = in_memory.box_iou(
-                boxes[strip], boxes[rows[some]], metric=metric, offset=offset
+                boxes[strip], boxes[rows[some]], metric=metric, offset=offset, ndim=options.ndim
             )
             hit[some] |= ~(overlaps <= harmless).all(0)
     return rows[hit]
@@ -155,6 +165,7 @@ def _indices(whole: Group) -> Array:
     return whole.kept_rows[_best_first(whole.kept_scores, whole.kept_rows, None)]
 
 
+@lazy_op("boxes", "scores")
 def nms(
     boxes: Array,
     scores: Array | None,
@@ -165,6 +176,7 @@ def nms(
     inclusive: bool = False,
     offset: int = 0,
     metric: str = "iou",
+    ndim: int = 2,
 ) -> da.Array:
     """Suppress across tiles, with the result of `jitops.nms` on all the boxes at once.
 
@@ -173,11 +185,11 @@ def nms(
 
     Parameters
     ----------
-    boxes : dask array, shape (N, 4)
+    boxes : dask array, shape (N, 2 * ndim)
         In the coordinates of the whole image.
     scores : array or dask array of shape (N,), or None
         It is rechunked to match `boxes`.
-    iou_threshold, score_threshold, max_output, inclusive, offset, metric
+    iou_threshold, score_threshold, max_output, inclusive, offset, metric, ndim
         As for `jitops.nms`. A NaN raises `ValueError` when the result is computed.
 
     Returns
@@ -193,22 +205,23 @@ def nms(
     array([1, 2])
     """
     boxes, scores = as_inputs(boxes=boxes, scores=scores)
+    width = 2 * (ndim := as_ndim(ndim))
     if boxes.shape == (0,):
-        boxes = meta_like(boxes, boxes.dtype).reshape(0, 4)
-    if boxes.shape[1:] != (4,):
-        raise ValueError(f"boxes must have shape (N, 4), got shape {boxes.shape}")
+        boxes = meta_like(boxes, boxes.dtype).reshape(0, width)
+    if boxes.shape[1:] != (width,):
+        raise ValueError(f"boxes must have shape (N, {width}), got shape {boxes.shape}")
     if scores is not None:
         one_per_box("scores", scores, boxes)
     # With no boxes the op in memory only checks the options.
-    given: Any = Options(iou_threshold, max_output, inclusive, offset, metric)._asdict()
+    given: Any = Options(iou_threshold, max_output, inclusive, offset, metric, ndim)._asdict()
     no_scores = None if scores is None else np.zeros(0)
-    in_memory.nms(np.zeros((0, 4)), no_scores, score_threshold=score_threshold, **given)
+    in_memory.nms(np.zeros((0, width)), no_scores, score_threshold=score_threshold, **given)
     floor = None if score_threshold is None else float(score_threshold)
     limit = None if max_output is None else int(max_output)
-    options = Options(float(iou_threshold), limit, bool(inclusive), int(offset), metric)
+    options = Options(float(iou_threshold), limit, bool(inclusive), int(offset), metric, ndim)
 
     boxes = chunked(boxes)
-    boxes = chunked(boxes, (boxes.chunks[0], (4,)))
+    boxes = chunked(boxes, (boxes.chunks[0], (width,)))
     scores = None if scores is None else chunked(scores, boxes.chunks[:1])
     graph = Graph("nms", boxes, scores, floor, options)
     tiles = [

@@ -15,7 +15,7 @@ from jitops._core.calls.op import op
 from jitops._core.checks import as_axes, as_bool, as_finite, require_broadcast
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.long_integers import deviations
-from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, meta_like
+from jitops.dask.arguments import Shape, as_inputs, block_at, blocks, chunked, lazy_op, meta_like
 from jitops.dask.graph import Graph
 from jitops.dask.merges import Moments, finished, merge_moments, moments_from
 from jitops.stats.variance import kept_moments
@@ -37,6 +37,7 @@ def _result(seen: Moments, correction: float | None, dropped: Shape, dtype: Any)
     return finished(values, dtype).squeeze(dropped)
 
 
+@lazy_op("x", "weights")
 def moments(
     x: Array,
     axis: int | Sequence[int] | None = None,

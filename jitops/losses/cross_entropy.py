@@ -153,7 +153,7 @@ def _weighted(g: Array, rows: Array) -> Array:
     return map_rule(masked, rows.shape, rows.dtype, g[:, None], rows)
 
 
-@op("predictions", "targets", "weights", results=of_rows, autocast=EVERYWHERE)
+@op("predictions", "targets", "weights", rowwise=True, results=of_rows, autocast=EVERYWHERE)
 def softmax_cross_entropy(
     predictions: Array,
     targets: Array,

@@ -29,7 +29,7 @@ def _shortfall_slopes(overlap: float, _: float) -> tuple[float, float]:
 SHORTFALL = Loss(_shortfall, _shortfall_slopes)
 
 
-@op("predictions", "targets", "weights", results=of_rows, autocast=EVERYWHERE)
+@op("predictions", "targets", "weights", rowwise=True, results=of_rows, autocast=EVERYWHERE)
 def box_iou_loss(
     predictions: Array,
     targets: Array,

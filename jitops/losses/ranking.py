@@ -58,7 +58,7 @@ def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
     return as_array(loss)
 
 
-@op("anchor", "positive", "negative", "weights", results=of_rows, autocast=EVERYWHERE)
+@op("anchor", "positive", "negative", "weights", rowwise=True, results=of_rows, autocast=EVERYWHERE)
 def softmax_triplet(
     anchor: Array,
     positive: Array,
@@ -105,7 +105,14 @@ def _distance(a: Array, b: Array, *, p: int) -> Array:
     return np.linalg.norm(cast(gap, np.float64), axis=-1)  # float32 squares could overflow
 
 
-@op("predictions", "weights", targets=Role.CONSTANT, results=of_rows, autocast=EVERYWHERE)
+@op(
+    "predictions",
+    "weights",
+    targets=Role.CONSTANT,
+    rowwise=True,
+    results=of_rows,
+    autocast=EVERYWHERE,
+)
 def list_mle(
     predictions: Array, targets: Array, *, weights: Array = None, reduction: str = "mean"
 ) -> Array:

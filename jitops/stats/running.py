@@ -12,6 +12,7 @@ from jitops._core.arrays.gpu_interop import refuse_capture
 from jitops._core.arrays.kinds import Array, array_module, device_of
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import as_axes, as_bool, as_int
 from jitops._core.devices import CPU, device_name
@@ -97,7 +98,8 @@ class RunningMoments:
     Parameters
     ----------
     axis : int or sequence of int, optional
-        The axes of each batch to reduce: 0 keeps moments for each feature. By default, all.
+        The axes of each batch to reduce: 0 keeps moments for each feature. By default, all. For
+        DataArrays they may be names.
     skip_nan : bool
         Leave out the elements that are NaN.
 
@@ -113,7 +115,8 @@ class RunningMoments:
     def __init__(self, axis: Axes = None, *, skip_nan: bool = False) -> None:
         if axis is not None:
             several = isinstance(axis, tuple | list | range)
-            axis = tuple(as_int("axis", each) for each in (axis if several else [axis]))  # type: ignore[union-attr]
+            given: Any = axis if several else [axis]
+            axis = tuple(x if isinstance(x, str) else as_int("axis", x) for x in given)  # type: ignore[misc]
         self._axis, self._skip_nan = axis, as_bool("skip_nan", skip_nan)
         self._state: Array = None  # count, mean and variance, stacked; replaced, never changed
 
@@ -124,11 +127,13 @@ class RunningMoments:
     def _updated(self, name: str, x: Array, weights: Array) -> Array:
         if x is None:
             raise TypeError(f"{name} must be an array or a number, got None")
+        given = {name: x, "weights": weights, "axis": self._axis}
+        x, weights, axis = by_name(given, (name, "weights")).values()
         with Boundary([(name, x), ("weights", weights)]) as boundary:
             refuse_capture("the state of running moments", boundary.device)
             x = boundary.take(name, x, Role.CONSTANT)
             weights = boundary.take("weights", weights, Role.CONSTANT)
-            axes = as_axes(self._axis, x.ndim)
+            axes = as_axes(axis, x.ndim)
             _, shape, length, _ = reduction(x.shape, axes)
             mean, var, *total = kept_moments(x, weights, axes, self._skip_nan, 0.0, f64)
             counts = total[0] if total else filled(x, (), length, f64)

@@ -5,6 +5,8 @@ import dask.array as da
 import numpy as np
 from scipy import ndimage
 
+import jitops as jo
+import jitops.dask as jd
 from jitops._core import tree
 
 
@@ -39,6 +41,13 @@ def assert_same(got, want, rtol=0.0, atol=0.0):
             np.testing.assert_allclose(actual, expected, bound, atol, err_msg=name, strict=True)
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
+
+
+def agree(rng, name, x, *args, most=4, **options):
+    """An op gives the same in random chunks as in memory. Return that."""
+    got = computed(getattr(jd, name)(scattered(rng, x, most), *args, **options))
+    assert_same(got, getattr(jo, name)(x, *args, **options))
+    return got
 
 
 def blobs(rng, shape, sigma=1.5):

@@ -33,6 +33,31 @@ def test_regions(cuda, rng):
     check(cuda, "remove_small_regions", labels, (2, 5), 4)
 
 
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("expand_labels", [2], {}),
+        ("find_boundaries", [], {}),
+        ("closing", [], {}),
+        ("local_maxima", [], {"mask": np.tri(5, 6) > 0}),
+        ("keep_largest_regions", [2], {"axes": 1}),
+        ("clear_border", [], {"axes": 0}),
+        ("fill_holes", [], {}),
+        ("relabel", [], {}),
+        ("remap", [[3, 1], [7, 3]], {}),
+        ("keep_labels", [[3, 1]], {}),
+        ("label_overlap", [np.tri(5, 6, dtype=np.int32)], {}),
+        ("contacts", [], {"spacing": (2, 3)}),
+        ("contacts", [], {"axes": 1}),
+        ("region_stats", [], {"axes": 1, "index": [3, 1]}),
+        ("region_stats", [], {"properties": ["euler_number", "solidity", "extent"]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_other_region_ops(cuda, name, args, options, rng):
+    check(cuda, name, rng.integers(-4, 6, (5, 6), np.int32).clip(0), (3, 4), *args, **options)
+
+
 def test_moments(cuda, rng):
     x = rng.random((6, 4)) + 1e9
     check(cuda, "moments", x, (3, 2), 0, weights=rng.random(4))

@@ -19,7 +19,8 @@ from jitops.dask import seams
 from tests.dask.common import assert_same, blobs, computed, never_computed
 from tests.support import run_python, threads
 
-REST = {"nms": (None, 0.5), "remove_small_regions": (2,)}
+REST = {"nms": (None, 0.5), "remove_small_regions": (2,), "expand_labels": (2,)}
+REST |= {"remap": ([1], [2]), "keep_labels": ([1],), "label_overlap": (np.ones((6, 4), np.int32),)}
 REST |= {name: ([0] * 6, 2) for name in jd.__all__ if name.startswith("segment_")}
 each_op = pytest.mark.parametrize("name", jd.__all__)
 
@@ -37,7 +38,7 @@ def test_the_signature_is_that_of_the_op_in_memory(name):
 def test_nothing_is_computed_and_the_plain_op_points_here(name):
     x = never_computed((6, 4), np.int32)
     getattr(jd, name)(x, *REST.get(name, ()))
-    with pytest.raises(TypeError, match="jitops.dask"):
+    with pytest.raises(TypeError, match=f"use jitops.dask.{name}, or call .compute"):
         getattr(jo, name)(x, *REST.get(name, ()))
 
 
@@ -106,6 +107,26 @@ def test_without_the_private_parts_of_dask_chunks_are_held(rng, monkeypatch):
     got = dask.compute(labels, sums, scheduler="sync")
     assert_same(got, (want, np.bincount(want.ravel(), source.values.ravel(), 200)))
     assert set(source.reads.values()) == {1}
+
+
+def test_margins_and_lazy_tables_hold_few_chunks(rng):
+    source = Source(ndimage.label(blobs(rng, (96, 96)))[0])
+
+    def pipeline(ops, labels):
+        grown = ops.expand_labels(labels, 2)
+        table = ops.region_stats(grown, properties=["area", "euler_number"])
+        kept = ops.keep_labels(grown, table["label"][table["area"] > 60])
+        return ops.contacts(kept), ops.region_stats(kept * ops.opening(kept), properties="area")
+
+    assert_same(computed(pipeline(jd, source.lazy(12))), pipeline(jo, source.values))
+    assert source.most_alive <= 4
+
+
+def test_each_margin_costs_one_more_read(rng):
+    source = Source(blobs(rng, (48, 48)))
+    got = computed(jd.dilate(jd.erode(jd.dilate(source.lazy(12)))))
+    assert_same(got, jo.dilate(jo.closing(source.values)))
+    assert set(source.reads.values()) == {4}
 
 
 @pytest.mark.parametrize(
@@ -190,6 +211,18 @@ def test_tasks_grow_with_the_chunks_and_no_faster():
         return sum(map(len, labels.dask.get_all_dependencies().values()))
 
     assert size(40) < 12 * size(4)
+
+
+@pytest.mark.parametrize("axes", [None, (1, 2)])
+def test_a_whole_pipeline_grows_with_the_chunks_and_no_faster(axes):
+    def size(n):
+        labels, _ = jd.label(da.ones((n, 6, 6), bool, chunks=2), axes=axes)
+        labels = jd.expand_labels(jd.remove_small_regions(labels, 2, axes=axes), 1, axes=axes)
+        graph = jd.region_stats(labels, axes=axes)["area"].dask
+        return len(graph.layers), sum(map(len, graph.get_all_dependencies().values()))
+
+    (few_layers, few), (many_layers, many) = size(16), size(160)
+    assert many_layers == few_layers and many < 11 * few
 
 
 def test_a_task_uses_one_thread(monkeypatch):

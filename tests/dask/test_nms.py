@@ -113,3 +113,13 @@ def test_a_nan_is_named_by_its_row_in_the_whole(rng):
 def test_bad_arguments_raise_at_once(call, error, message):
     with pytest.raises(error, match=message):
         call(never_computed((6, 4)))
+
+
+@pytest.mark.parametrize("ndim", [1, 3])
+def test_intervals_and_solid_boxes(ndim, rng):
+    corners = rng.uniform(0, (400, 20, 20)[:ndim], (200, ndim)).astype(np.float32)
+    corners = corners[corners[:, 0].argsort()]
+    boxes, scores = np.hstack([corners, corners + 15]), rng.random(200, np.float32)
+    want = jo.nms(boxes, scores, 0.2, ndim=ndim)
+    assert 10 < len(want) < 190
+    assert_same(computed(jd.nms(da.from_array(boxes, 25), scores, 0.2, ndim=ndim)), want)

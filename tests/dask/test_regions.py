@@ -133,5 +133,48 @@ def test_a_batch(rng):
     check(rng, labels[:0], axes=axes)
     with pytest.raises(ValueError, match="too narrow for 300 regions"):
         computed(jd.label(da.ones((300, 1), chunks=200), axes=1, unique=True, dtype=np.uint8))
-    with pytest.raises(ValueError, match="'euler_number', which cannot be merged"):
-        jd.region_stats(da.from_array(labels), properties="euler_number")
+    check(rng, labels, image, axes=axes, properties=MERGEABLE)
+    check(rng, labels, np.stack([image, -image], -1), axes=(2, 0), properties=MERGEABLE, index=[0])
+
+
+SHAPES = ["equivalent_diameter_area", "extent", "axis_major_length", "axis_minor_length"]
+SHAPES += ["euler_number"]
+FLAT_SHAPES = [*SHAPES, "eccentricity", "orientation", "perimeter", "perimeter_crofton"]
+FLAT_SHAPES += ["area_convex", "solidity", "feret_diameter_max"]
+
+
+def test_shapes_match_scikit_image(rng):
+    measure = pytest.importorskip("skimage.measure")
+    labels = ndimage.label(blobs(rng, (40, 50)))[0]
+    names = [name for name in FLAT_SHAPES if name != "orientation"]  # which a square lacks
+    got = computed(jd.region_stats(da.from_array(labels, (7, 9)), properties=names))
+    for name, column in measure.regionprops_table(labels, properties=names).items():
+        np.testing.assert_allclose(got[name], column, 1e-9, 1e-6, err_msg=name)
+
+
+def test_shapes_in_any_chunks(rng):
+    for _ in range(3):
+        labels = rng.choice(np.array([0, 255, 7], np.int32), (2, 11, 13), p=[0.2, 0.7, 0.1])
+        check(rng, labels[0], properties=FLAT_SHAPES)
+        check(rng, labels, properties=FLAT_SHAPES, axes=(2, 1), spacing=0.5, index=[7, 3, 0, 255])
+        check(rng, labels, properties=[*SHAPES, "surface_area"], spacing=(3, 1, 2))
+    for name in FLAT_SHAPES:
+        check(rng, labels[0], properties=name, index=[7])
+    check(rng, labels[0, :0], properties=FLAT_SHAPES)
+
+
+def test_a_square_far_from_the_origin_stays_round():
+    labels = np.zeros((6, 2_000_000), np.int32)
+    labels[:3, -3:], labels[3:, -6:-3] = 1, 2
+    lazy = da.from_array(labels, ((1, 3, 2), (1_999_995, 3, 2)))
+    got = computed(jd.region_stats(lazy, properties=["eccentricity", "orientation"]))
+    assert got["eccentricity"].tolist() == [0, 0]
+    assert got["orientation"].tolist() == [-np.pi / 4] * 2
+
+
+def test_find_objects(rng):
+    labels = rng.choice(np.array([0, -2, 1, 4], np.int32), (7, 8), p=[0.8, 0.05, 0.1, 0.05])
+    assert jd.find_objects(scattered(rng, labels)).compute() == ndimage.find_objects(labels)
+    assert jd.find_objects(scattered(rng, -abs(labels) - 1)).compute() == []
+    with pytest.raises(MemoryError, match="relabel"):
+        jd.find_objects(np.array([2**50])).compute()

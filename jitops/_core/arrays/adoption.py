@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import NOT_ARRAYS, TORCH, Array, kind_of, require_unmasked
+from jitops._core.arrays.unloaded import before_loading, is_lazy, is_stored
 
 _UNWRAPPED = NOT_ARRAYS | {list, tuple, np.ndarray}
 _EXACT = 2**53  # float64 holds every integer up to here
@@ -26,7 +27,10 @@ class WrittenOut:
         self.ends = int(host.min()), int(host.max())
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: Any, name: str = "an argument", op: str = "") -> np.ndarray:
+    """`name` and `op` are for what is said about a `value` that is not in memory."""
+    if type(value) not in NOT_ARRAYS:
+        before_loading(value, name, op)
     try:
         array = np.asanyarray(value)  # `asarray` would drop the mask of a netCDF variable
     except (TypeError, RuntimeError, np.ma.MaskError) as error:
@@ -63,6 +67,8 @@ def _starts_plainly(rows: Sequence[Any]) -> bool:
 def _check_item(item: Any) -> None:
     if isinstance(item, np.ndarray):
         require_unmasked(item)
+    elif is_lazy(item) or is_stored(item):  # it has no mask, and is not worth loading again
+        return
     elif (kind := kind_of(item)) is TORCH and TORCH.needs_grad(item):
         raise TypeError("must not be a list of tensors with tangents: join them with torch.stack")
     elif kind is None and hasattr(item, "shape") and type(item) not in NOT_ARRAYS:

@@ -416,10 +416,7 @@ def _classify(x: object) -> Kind | None:
     if _is(x, "numpy.ma", "MaskedArray"):
         raise TypeError(_MASKED)
     if _is(x, "dask.array", "Array"):
-        raise TypeError(
-            "must be in memory, got a Dask array: use the function of the same name in "
-            "jitops.dask, or call .compute() first"
-        )
+        raise TypeError("must be in memory, got a Dask array: call .compute() first")
     if isinstance(x, np.ndarray):
         return NUMPY
     if isinstance(x, Traced):

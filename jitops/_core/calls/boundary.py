@@ -28,6 +28,7 @@ from jitops._core.arrays.kinds import (
     kind_of,
 )
 from jitops._core.arrays.layout import unexpanded
+from jitops._core.arrays.unloaded import dask_refusal, is_dask
 from jitops._core.arrays.writes import open_log
 from jitops._core.devices import CPU, device_name
 
@@ -75,7 +76,8 @@ def _named(name: str, error: Exception) -> Exception:
 class Boundary:
     """One call's crossing. Enter it to work on the arrays' device and their library's stream.
 
-    Raises `TypeError` if the ``(name, value)`` pairs are on different devices.
+    Raises `TypeError` if the ``(name, value)`` pairs are on different devices. With the name of
+    the `op`, an array that is not in memory is pointed to the lazy version.
     """
 
     # Set by `autodiff`: makes the object that connects one call to torch's autograd.
@@ -90,7 +92,8 @@ class Boundary:
     _under_torch = False  # whether torch differentiates an argument
     _contexts: contextlib.ExitStack | None = None
 
-    def __init__(self, arguments: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, arguments: Iterable[tuple[str, Any]], op: str = "") -> None:
+        self._op = op
         self.halves: dict[str, tuple[str, Array]] = {}
         self._tensors: list[Array] = []
         self._written: list[tuple[Array, Array, bool]] = []
@@ -107,7 +110,8 @@ class Boundary:
                     continue
                 device = kind.device(value)
             except TypeError as error:
-                raise _named(name, error) from None
+                reason = dask_refusal(op) if is_dask(value) else error
+                raise _named(name, reason) from None
             if first is None:
                 first, self.device = name, device
             elif device != self.device:
@@ -199,7 +203,7 @@ class Boundary:
         if type(value) is WrittenOut:
             return value
         try:
-            host = to_numpy(value)
+            host = to_numpy(value, name, self._op)
         except (TypeError, ValueError) as error:
             raise _named(name, error) from None
         host = self.take(name, host, role)

@@ -28,6 +28,7 @@ from jitops._core.arrays.tracers import is_compiling
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.declarations import Declaration
+from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.host_plans import NumPyPlans
 from jitops._core.calls.replay import Plans
 from jitops._core.jit.threads import get_num_threads
@@ -80,6 +81,8 @@ def _as_tensor(x: Any) -> Any:
 
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
+
+    rowwise = False
 
     def __init__(
         self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
@@ -146,14 +149,15 @@ class _Crossing:
         return device is not None
 
     def call(self, values: dict[str, Any]) -> Any:
-        arguments = []
+        op = self.function.__name__.lstrip("_")
+        values, arguments = by_name(values, self.roles, op, rowwise=self.rowwise), []
         for name, role in self.roles.items():
             value = values[name]
             arguments += _each(name, value) if _is_several(value, role) else [(name, value)]
         for name, value in arguments:
             if value is None and name not in self.nullable:
                 raise TypeError(f"{name} must be an array, got None")
-        with Boundary(arguments) as boundary:
+        with Boundary(arguments, op) as boundary:
             written = None
             for name, role in self.roles.items():
                 if (value := values[name]) is None:
@@ -277,6 +281,7 @@ def op(
     *arrays: str,
     narrow: Any = _FIRST,
     nullable: tuple[str, ...] = (),
+    rowwise: bool = False,
     results: Callable[..., Any] | None = None,
     stacks: tuple[str, ...] = (),
     autocast: tuple[str, ...] = (),
@@ -289,12 +294,14 @@ def op(
     in native byte order, with half precision widened to float32. They may have any layout. Its
     results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
     the first array argument. An argument may be None if that is its default or it is `nullable`.
+    `rowwise` is explained at `by_name`.
 
     The other options are for torch's and JAX's transforms: see "Declaring results" in the manual.
     """
 
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
+        crossing.rowwise = rowwise
         defaults = {
             name: p.default
             for name, p in crossing.parameters.items()

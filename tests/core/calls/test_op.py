@@ -72,11 +72,6 @@ def test_refused(value, error, message):
         both(value)
 
 
-def test_a_dask_array_is_told_where_to_go():
-    with pytest.raises(TypeError, match=r"a must be in memory.*jitops\.dask"):
-        both(pytest.importorskip("dask.array").ones(3))
-
-
 def test_an_op_that_declares_no_results_is_eager_only():
     jax = pytest.importorskip("jax")
     assert isinstance(both(jax.numpy.ones(2))[0], jax.Array)
