@@ -15,6 +15,7 @@ import jitops as jo
 import jitops.dask as jd
 from jitops._core.jit.cache import cache_dir
 from tests.dask.common import assert_same, blobs, computed, detections
+from tests.dask.test_stores import as_hdf5, as_memmap
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +75,7 @@ def test_every_family(client, rng):
         labels = ops.remove_small_regions(ops.label(image > 0.6)[0], 3)
         return [
             ops.region_stats(labels, image, properties=["area", "var"]),
+            ops.contacts(ops.expand_labels(labels, 2)),
             ops.moments(image, 0),
             ops.segment_sum(image, labels, 500),
             ops.nms(boxes, scores, 0.5),
@@ -82,6 +84,13 @@ def test_every_family(client, rng):
     lazy = pipeline(jd, da.from_array(image, 20), da.from_array(boxes, (counts, 4)))
     want = pipeline(jo, image, boxes)
     assert_same(computed(lazy, client), want, 1e-12)
+
+
+def test_workers_open_the_files(client, rng, tmp_path):
+    image = blobs(rng, (20, 30, 40))
+    labels, _ = jd.label(as_memmap(tmp_path, image))
+    got = jd.label_overlap(labels, as_hdf5(tmp_path, image.astype(np.int32)))["area"]
+    assert_same(computed(got, client), np.bincount(ndimage.label(image)[0].ravel())[1:])
 
 
 def test_persisted_and_shuffled_inputs(client, rng):

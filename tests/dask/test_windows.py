@@ -125,3 +125,5 @@ def test_bad_arguments_raise_at_once(call, error, message):
 def test_the_longest_reach_is_allowed():
     x = never_computed((1024,) * 3, np.int32, 256)
     assert jd.expand_labels(x, 128).chunks == x.chunks
+    planes = never_computed((4, 8192, 8192), np.int32, (1, -1, -1))
+    assert jd.find_boundaries(planes).chunks == planes.chunks

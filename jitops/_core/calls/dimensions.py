@@ -1,8 +1,8 @@
 """From the dimension names of DataArrays to the positions that ops work with.
 
-An array is arranged after an earlier one if either has all the other's names. The first array never
-moves, so results keep its order. An argument's name says how the op pairs it: every op uses these
-names in one sense.
+An array is arranged after the earlier one with which it shares the most names. The first array
+never moves, so results keep its order. An argument's name says how the op pairs it: every op uses
+these names in one sense.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ AXIS_OPTIONS = ("axis", "axes", "channel_axis")
 _LOOKUPS = {"indices", "index", "ids", "old", "sources"}
 # They have a value for each place along the op's `axis` or `channel_axis`.
 _ALONG = {"weight", "bias", "mean", "var", "g"}
+_WITH_CHANNELS = {"image", "intensity_image"}  # which an op takes last
 _BROADCAST = {"targets", "weights", "frequency_weights", "sigma", "updates", "shift"}
 _BROADCAST |= {"mean_ss", "variance_ss", "mean", "variance", "offset", "scale"}
 
@@ -39,13 +40,16 @@ def positions(option: str, axes: Any, dims: Dims, of: str) -> Any:
     return dims.index(axes)
 
 
-def _arranged(dims: Dims, leader: Dims, broadcasts: bool) -> Dims:
-    """The order for `dims`. If it `broadcasts`, it gains those of the `leader` that come later."""
-    shared = tuple(dim for dim in leader if dim in dims)
-    own = tuple(dim for dim in dims if dim not in leader)
-    if not broadcasts:
-        return shared + own
-    return own + leader[leader.index(shared[0]) :]
+def _reordered(dims: Dims, leader: Dims) -> Dims:
+    """`dims`, with those that the `leader` has too in its order. The others keep their places."""
+    shared = (dim for dim in leader if dim in dims)
+    return tuple(next(shared) if dim in leader else dim for dim in dims)
+
+
+def _broadcast(dims: Dims, leader: Dims) -> Dims:
+    """Its own dimensions, and then those of the `leader` from the first that they share on."""
+    start = next(k for k, dim in enumerate(leader) if dim in dims)
+    return tuple(dim for dim in dims if dim not in leader) + leader[start:]
 
 
 def _ndim(x: Any) -> int:
@@ -76,32 +80,33 @@ def _required(name: str, values: Values, dims: Dims, first: Dims, rowwise: bool)
 def _wanted(
     name: str, values: Values, dims: Dims, earlier: list[Dims], rowwise: bool, broadcast: bool
 ) -> Dims:
-    related = [each for each in earlier if set(each) <= set(dims) or set(dims) <= set(each)]
-    if not (dims and (leader := max(related, key=len, default=()))):
+    own = set(dims)
+    leader = max(earlier, key=lambda each: (len(own & set(each)), len(each)), default=())
+    if own.isdisjoint(leader):
         return dims
-    if broadcast:
-        return _arranged(dims, leader, True)
-    if name == "updates" and not set(dims) <= set(leader):  # the rest are the target's, renamed
-        shared = iter(leader)
-        return tuple(next(shared) if dim in leader else dim for dim in dims)
-    if set(dims) <= set(leader) and leader is earlier[0]:
+    if not own <= set(leader):
+        if not own > set(leader):
+            return _reordered(dims, leader)
+        if name in _WITH_CHANNELS:
+            return leader + tuple(dim for dim in dims if dim not in leader)
+        broadcast = broadcast or (name in _BROADCAST and name != "updates")
+        return _broadcast(dims, leader) if broadcast else _reordered(dims, leader)
+    if leader is earlier[0] and not broadcast:
         required = _required(name, values, dims, leader, rowwise)
-        if required is not None and set(required) != set(dims):
+        if required is not None and set(required) != own:
             remedy = f"pass axis={min(dims, key=leader.index)!r}, or " * (name == "segment_ids")
             raise ValueError(
                 f"{name} must have the dimensions that it is paired with, {required} of {leader}, "
                 f"got {dims}: {remedy}transpose the first array"
             )
-        if rowwise and name == "weights":
-            return _arranged(dims, leader[:-1], True)
         if required is not None:
-            return required
+            return _broadcast(dims, leader[:-1]) if name == "weights" else required
     axes = values.get("axis", values.get("axes", ()))
     if name == "shift" and axes != () and not values.get("keepdims"):  # it is paired with the sums
         summed = as_axes(axes, len(leader))
         sums = tuple(dim for axis, dim in enumerate(leader) if axis not in summed)
-        return _arranged(dims, sums, True) if set(dims) <= set(sums) else dims
-    return _arranged(dims, leader, name in _BROADCAST)
+        return _broadcast(dims, sums) if own <= set(sums) else dims
+    return _broadcast(dims, leader) if broadcast or name in _BROADCAST else _reordered(dims, leader)
 
 
 def _holds_labelled(arrays: Iterable[Any]) -> bool:

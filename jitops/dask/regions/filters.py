@@ -87,7 +87,7 @@ def find_boundaries(
     options = {"connectivity": connectivity, "mode": mode}
     space, function, dtype = _checked(in_memory.find_boundaries, labels, axes, **options)
     reach = space.spread([1] * len(space.spatial_axes))
-    return filtered("find_boundaries", function, [labels], reach, "chunk size", dtype)
+    return filtered("find_boundaries", function, [labels], reach, None, dtype)
 
 
 def _maxima(image: Array, mask: Array = None, **options: Any) -> Array:

@@ -116,12 +116,13 @@ def _at_least(sizes: Shape, reach: int) -> Iterator[int]:
             held = 0
 
 
-def _chunks_for(x: da.Array, reach: Shape, name: str) -> tuple[Shape, ...]:
+def _chunks_for(x: da.Array, reach: Shape, name: str | None) -> tuple[Shape, ...]:
     chunks = tuple(tuple(_at_least(*each)) for each in zip(x.chunks, reach, strict=True))
     window = tuple(
         min(max(sizes) + 2 * r, sum(sizes)) for sizes, r in zip(chunks, reach, strict=True)
     )
-    if math.prod(window) > (limit := max(_LARGEST_WINDOW, 2 * math.prod(x.chunksize))):
+    limit = max(_LARGEST_WINDOW, 2 * math.prod(x.chunksize))
+    if name and math.prod(window) > limit:
         raise ValueError(
             f"{name} must reach no further than keeps a chunk and its margin within {limit:,} "
             f"elements, got a reach of {reach} elements, which makes {window}: pass a smaller "
@@ -156,7 +157,7 @@ def _calls(
 
 
 def _over_windows(
-    op: str, call: Call, arrays: Sequence[da.Array], reach: Shape, name: str, dtype: Any
+    op: str, call: Call, arrays: Sequence[da.Array], reach: Shape, name: str | None, dtype: Any
 ) -> da.Array:
     x = arrays[0]
     reach = tuple(min(r, n) * (k > 1) for r, n, k in zip(reach, x.shape, x.numblocks, strict=True))
@@ -168,11 +169,11 @@ def _over_windows(
 
 
 def filtered(
-    op: str, function: Any, arrays: Sequence[da.Array], reach: Shape, name: str, dtype: Any
+    op: str, function: Any, arrays: Sequence[da.Array], reach: Shape, name: str | None, dtype: Any
 ) -> da.Array:
     """``function(*arrays)``, whose result depends on no element more than `reach` away.
 
-    The arrays have the same chunks. `name` is the argument that sets the reach.
+    The arrays have the same chunks. `name` is the argument that sets the reach, if one does.
     """
     result = _over_windows(op, (_filtered, function), arrays, reach, name, dtype)
     return result.rechunk(arrays[0].chunks, method="tasks")
@@ -186,4 +187,4 @@ def counted(
     Its columns must be sums of terms that each depend on elements at most `span` apart.
     """
     reach = space.spread([span] * len(space.spatial_axes))
-    return _over_windows(op, (_counted, function, space), [x], reach, "chunk size", x.dtype)
+    return _over_windows(op, (_counted, function, space), [x], reach, None, x.dtype)

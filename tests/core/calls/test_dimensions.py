@@ -10,7 +10,7 @@ xr = pytest.importorskip("xarray")
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((2, 3, 3))
 CUBE, ROW, IDS = RNG.random((3, 3, 3)), RNG.random(3), RNG.integers(0, 3, (3, 3))
-LABELS = IDS.astype(np.int32)
+LABELS, BOXES = IDS.astype(np.int32), np.sort(RNG.random((4, 4)))
 
 
 def named(x, dims, order=None):
@@ -40,6 +40,14 @@ CALLS = {
     "two label images": (
         lambda: jo.label_overlap(named(LABELS, "yx"), named(LABELS, "yx", "xy")),
         lambda: jo.label_overlap(LABELS, LABELS),
+    ),
+    "a batch stays first": (
+        lambda: jo.decode_boxes(named(BOXES, "nc"), named(np.stack([BOXES] * 4), "bnc", "bcn")),
+        lambda: jo.decode_boxes(BOXES, np.stack([BOXES] * 4)),
+    ),
+    "two lists of masks": (
+        lambda: jo.mask_iou(named(CUBE > 0.5, "nyx"), named(CUBE > 0.3, "myx", "mxy")),
+        lambda: jo.mask_iou(CUBE > 0.5, CUBE > 0.3),
     ),
     "axes keep their order": (
         lambda: jo.expand_labels(named(LABELS, "yx"), 1, spacing=(1, 2), axes=("x", 0)),
