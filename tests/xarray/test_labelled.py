@@ -2,13 +2,14 @@
 
 import inspect
 import pickle
+import runpy
 
 import numpy as np
 import pytest
 
 import jitops as jo
 from jitops._core import tree
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 xr, dask = pytest.importorskip("xarray"), pytest.importorskip("dask")
 jx, jd = pytest.importorskip("jitops.xarray"), pytest.importorskip("jitops.dask")
@@ -214,3 +215,18 @@ def test_it_works_in_memory_without_dask():
         print(int(jitops.xarray.label(xarray.DataArray([True, False, True]))[1]))
     """
     assert run_python(program) == "2"
+
+
+@pytest.mark.slow
+def test_the_example_of_a_time_series(tmp_path, capsys):
+    script = runpy.run_path(ROOT / "docs/examples/time_series.py")
+    script["write_movie"](source := tmp_path / "movie")
+    table = script["segment_and_measure"](source, tmp_path / "cells")
+    assert "100% Completed" in capsys.readouterr().out
+    cells = xr.open_zarr(tmp_path / "cells", consolidated=False)["cells"].compute()
+    reporter = xr.open_zarr(source, consolidated=False)["movie"].sel(channel="gfp").compute()
+    pixels = xr.Dataset({"label": cells, "gfp": reporter}).to_dataframe().query("label > 0")
+    want = pixels.groupby(["time", "label"])["gfp"].agg(["size", "mean"]).reset_index()
+    assert len(want) == 4 * 64
+    want["size"] = want["size"] * 0.25
+    np.testing.assert_allclose(table[["time", "label", "area", "mean-gfp"]], want, 1e-5)
