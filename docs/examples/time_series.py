@@ -32,20 +32,20 @@ def segment_and_measure(source, target):
     labels, _ = jx.label(nuclei, axes=plane)
     labels = jx.remove_small_regions(labels, 20, axes=plane)
     cells = jx.expand_labels(labels, 2.0, spacing="coords", axes=plane)  # by 2 µm
+    cells.to_dataset(name="cells").to_zarr(target, consolidated=False)
+
+    cells = xr.open_zarr(target, consolidated=False)["cells"]
     columns = ["area", "centroid", "mean"]
     table = jx.region_stats(cells, movie, properties=columns, spacing="coords", axes=plane)
-
-    written = cells.to_dataset(name="cells").to_zarr(target, consolidated=False, compute=False)
-    with ProgressBar():  # one call for all results, so that they share their passes
-        _, table = dask.compute(written, table)
-    return pd.DataFrame(table)
+    return pd.DataFrame(dask.compute(table)[0])  # all the columns in one pass
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "movie.zarr"), Path(folder, "cells.zarr")
         write_movie(source)
-        cells = segment_and_measure(source, target)
+        with ProgressBar():
+            cells = segment_and_measure(source, target)
         print(xr.open_zarr(target, consolidated=False)["cells"])
     print(cells.head())
     print(cells.groupby("time")["mean-gfp"].agg(["size", "mean"]))

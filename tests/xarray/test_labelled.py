@@ -1,8 +1,10 @@
 """jitops.xarray, against the ops on plain arrays and xarray's own reductions."""
 
+import contextlib
 import inspect
 import pickle
 import runpy
+import tempfile
 
 import numpy as np
 import pytest
@@ -218,13 +220,15 @@ def test_it_works_in_memory_without_dask():
 
 
 @pytest.mark.slow
-def test_the_example_of_a_time_series(tmp_path, capsys):
-    script = runpy.run_path(ROOT / "docs/examples/time_series.py")
-    script["write_movie"](source := tmp_path / "movie")
-    table = script["segment_and_measure"](source, tmp_path / "cells")
+def test_the_example_of_a_time_series(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", lambda: contextlib.nullcontext(tmp_path))
+    table = runpy.run_path(ROOT / "docs/examples/time_series.py", run_name="__main__")["cells"]
     assert "100% Completed" in capsys.readouterr().out
-    cells = xr.open_zarr(tmp_path / "cells", consolidated=False)["cells"].compute()
-    reporter = xr.open_zarr(source, consolidated=False)["movie"].sel(channel="gfp").compute()
+    cells, movie = (
+        xr.open_zarr(tmp_path / f"{name}.zarr", consolidated=False)[name].compute()
+        for name in ("cells", "movie")
+    )
+    reporter = movie.sel(channel="gfp")
     pixels = xr.Dataset({"label": cells, "gfp": reporter}).to_dataframe().query("label > 0")
     want = pixels.groupby(["time", "label"])["gfp"].agg(["size", "mean"]).reset_index()
     assert len(want) == 4 * 64
