@@ -42,7 +42,7 @@ UNPLOTTED_EXAMPLES = (
     "zarr_volume",
 )
 TEST_TORCH = "torch==2.13.0"
-HEAVY_TEST_TOOLS = ("astropy", "jax", "netCDF4", "onnxruntime", "onnxscript")
+HEAVY_TEST_TOOLS = ("astropy", "h5py", "jax", "netCDF4", "nibabel", "onnxruntime", "onnxscript")
 LIGHT_TEST_TOOLS = [name for name in GROUPS["test"] if name not in HEAVY_TEST_TOOLS]
 WORKERS = ["-n", min(os.cpu_count() or 1, 8), "--dist", "worksteal"]
 EVERY_OP = ["tests/test_cases.py", "tests/core/loops"]
@@ -166,6 +166,7 @@ def asv(*args):
 def smoke():
     asv("check", "--python=same")
     run(development(), "-m", "benchmarks.smoke")
+    asv("run", "--python=same", "--quick", "--show-stderr", "--bench", "OutOfCoreSmall.track_time")
 
 
 def run_read_only(python, script, folder):

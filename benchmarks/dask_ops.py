@@ -4,6 +4,7 @@ import numpy as np
 
 import jitops as jo
 from benchmarks.common import DEVICES, Timed
+from benchmarks.dask_out_of_core import job
 from benchmarks.regions import blobs, intensities
 
 SIDE = 512
@@ -33,6 +34,49 @@ class DaskRegionStats(Timed):
     def prepare(self, size, put):
         shape = (size * SIDE, SIDE)
         return lazily("region_stats", put, [jo.label(blobs(shape))[0], intensities(shape)])
+
+
+class DaskExpandLabels(Timed):
+    params = ([10, 100], DEVICES)
+
+    def prepare(self, size, put):
+        return lazily("expand_labels", put, [jo.label(blobs((size * SIDE, SIDE)))[0]], 3)
+
+
+class DaskContacts(Timed):
+    params = ([10, 100], DEVICES)
+
+    def prepare(self, size, put):
+        labels = jo.expand_labels(jo.label(blobs((size * SIDE, SIDE)))[0], 10)
+        return lazily("contacts", put, [labels])
+
+
+class DaskGraph:
+    """The graph of the out-of-core job, which is built and never run."""
+
+    params, param_names = [100, 1000, 10_000, 100_000], ["chunks"]
+    number, repeat, warmup_time, timeout = 1, 1, 0, 1800
+
+    def setup(self, chunks):
+        self.time_building(8)  # its checks of the options load kernels
+
+    def build(self, chunks):
+        import dask.array as da
+
+        import jitops.dask
+
+        side = round(chunks ** (1 / 3))
+        shape = 128 * np.array([round(chunks / side**2), side, side])
+        return job(jitops.dask, da.zeros(shape.tolist(), dtype=np.uint16, chunks=128))
+
+    def time_building(self, chunks):
+        self.build(chunks)
+
+    def track_tasks_per_chunk(self, chunks):
+        labels, table = self.build(chunks)
+        return sum(map(len, table["area"].dask.layers.values())) / labels.npartitions
+
+    track_tasks_per_chunk.unit = "tasks"
 
 
 class DaskMoments(Timed):

@@ -1,6 +1,7 @@
 """Run each asv benchmark once, on its first parameters and on each device, to show that it works.
 
 ``asv run --quick`` starts a process for every combination of parameters, which is too slow for CI.
+The benchmarks that start a cluster are left to it all the same, as they can fail there alone.
 """
 
 import importlib
@@ -14,6 +15,7 @@ import benchmarks
 from benchmarks.common import DEVICES
 
 PREFIXES = ("time_", "timeraw_", "peakmem_", "track_")
+THROUGH_ASV = "benchmarks.dask_out_of_core"
 
 
 def combinations(owner):
@@ -45,6 +47,8 @@ def run(owner):
 
 def main():
     for found in pkgutil.iter_modules(benchmarks.__path__, "benchmarks."):
+        if found.name == THROUGH_ASV:
+            continue
         module = importlib.import_module(found.name)
         classes = [
             each
