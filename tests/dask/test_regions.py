@@ -152,6 +152,7 @@ def test_shapes_match_scikit_image(rng):
         np.testing.assert_allclose(got[name], column, 1e-9, 1e-6, err_msg=name)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")  # 255 alone in a chunk is no mask
 def test_shapes_in_any_chunks(rng):
     for _ in range(3):
         labels = rng.choice(np.array([0, 255, 7], np.int32), (2, 11, 13), p=[0.2, 0.7, 0.1])

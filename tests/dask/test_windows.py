@@ -11,6 +11,7 @@ import jitops as jo
 import jitops.dask as jd
 from tests.dask.common import agree, assert_same, blobs, computed, never_computed, scattered
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # 255 alone in a chunk is no mask
 SHAPES = [(30,), (13, 17), (7, 8, 9)]
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 

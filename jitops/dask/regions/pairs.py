@@ -86,14 +86,15 @@ def label_overlap(a: Array, b: Array) -> dict[str, da.Array]:
     return _columns(graph, table, {name: np.empty(0, x) for name, x in dtypes.items()}, a)
 
 
-def _keyed(found: Table, place: Place, area: Array) -> Table:
-    keys = place.images_of(found, found["a"]) | {"label": found["a"], "other": found["b"]}
-    return keys | {"area": area}
+def _touching(labels: Array, place: Place, **options: Any) -> Table:
+    labels, old = renumbered(labels, False)
+    found = in_memory.contacts(labels, **options)
+    keys = place.images_of(found, found["a"]) | {"label": old[found["a"]], "other": old[found["b"]]}
+    return keys | {"area": found["area"][:, None]}
 
 
 def _contacts(connectivity: Any, labels: Array, place: Place) -> Table:
-    found = in_memory.contacts(labels, connectivity=connectivity, axes=place.space.axes)
-    return _keyed(found, place, found["area"][:, None])
+    return _touching(labels, place, connectivity=connectivity, axes=place.space.axes)
 
 
 def _faces(labels: Array, place: Place) -> Table:
@@ -105,8 +106,8 @@ def _faces(labels: Array, place: Place) -> Table:
         lines = xp.zeros((*turned.shape[:-1], turned.shape[-1] + 1), labels.dtype.name)
         lines[..., :-1] = turned
         shape = (*lines.shape[: len(batch)], math.prod(lines.shape[len(batch) :]))
-        found = in_memory.contacts(lines.reshape(shape), axes=-1)
-        tables.append(_keyed(found, place, found["area"][:, None] * (xp.arange(len(spatial)) == k)))
+        table = _touching(lines.reshape(shape), place, axes=-1)
+        tables.append(table | {"area": table["area"] * (xp.arange(len(spatial)) == k)})
     return functools.reduce(merge, tables)
 
 
