@@ -4,17 +4,6 @@ They keep dimensions, coordinates and attributes. Each is lazy if an argument ho
 is in a file too large for memory. ``axis`` and ``axes`` take names. ``spacing``, ``min_distance``
 and ``wrap`` take a dict by dimension, and ``spacing="coords"`` reads the steps from evenly spaced
 coordinates. DataArrays whose dimensions or coordinates do not match raise `ValueError`.
-
-Examples
---------
->>> import xarray as xr, jitops.xarray
->>> mask = xr.DataArray([[1, 0, 1], [1, 1, 0]], {"time": [5, 10], "x": [0.0, 0.5, 1.0]})
->>> labels, count = jitops.xarray.label(mask, axes="x")
->>> int(count.sel(time=5))
-2
->>> jitops.xarray.region_stats(labels, properties="area", axes="x", spacing="coords")
-{'time': array([ 5,  5, 10]), 'label': array([1, 2, 1], dtype=int32),
- 'area': array([0.5, 0.5, 1. ])}
 """
 
 try:
