@@ -15,6 +15,7 @@ import numpy as np
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, Traced, kind_of
 from jitops._core.calls.boundary import Boundary, Role, is_plain
+from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.results import Spec, broadcast
 from jitops._core.calls.transfer import to_device
 from jitops._core.checks import common_shape
@@ -212,7 +213,8 @@ class Elementwise:
         return Spec(broadcast(*[x.shape for x in _args if isinstance(x, Spec)]), dtype)
 
     def _cross(self, args: tuple[Any, ...]) -> Array:
-        named = list(zip(self._names, args, strict=True))
+        given = dict(zip(self._names, args, strict=True))
+        named = list(by_name(given, self._names, broadcast=True).items())
         with Boundary(named) as boundary:
             for name, x in named:
                 if x is None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
-from types import FrameType
 
 import numpy as np
 
 from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.unloaded import depth_of_caller
 from jitops._core.checks import require_integers
 
 _WHITE = 255
@@ -29,19 +28,11 @@ def check_labels(labels: Array, name: str = "labels") -> Array:
     return labels.astype(np.int32)  # an empty list
 
 
-def _depth_of_caller() -> int:
-    frame: FrameType | None = sys._getframe(1)
-    depth = 1
-    while frame and frame.f_globals.get("__name__", "jitops").partition(".")[0] == "jitops":
-        frame, depth = frame.f_back, depth + 1
-    return depth
-
-
 def warn_of_mask(ids: Array, name: str = "labels") -> None:
     """Warn if the distinct nonzero `ids` are those of a mask read from an image file. It waits."""
     if len(ids) == 1 and int(ids[0]) == _WHITE:
         warnings.warn(
             f"the only nonzero value of {name} is {_WHITE}, so all of it is one region: if it is a "
             "mask, give it to jitops.label first",
-            stacklevel=_depth_of_caller(),
+            stacklevel=depth_of_caller(),
         )

@@ -6,6 +6,7 @@ _FILTERS = (
 _CLEANUPS = "relabel remap keep_labels keep_largest_regions clear_border fill_holes".split()
 TESTED_IN = {
     "dask.find_objects": "dask/test_regions.py",
+    "dask.match_labels": "dask/test_cleanup.py",
     "dask.label_overlap": "dask/test_cleanup.py",
     **{f"dask.{name}": "dask/test_windows.py" for name in _FILTERS},
     **{f"dask.{name}": "dask/test_cleanup.py" for name in _CLEANUPS},
@@ -17,5 +18,5 @@ TESTED_IN = {
     **{f"dask.segment_{name}": "dask/test_reductions.py" for name in _SEGMENT_OPS},
 }
 _LABELLED = [name.removeprefix("dask.") for name in TESTED_IN]
-_LABELLED += ["distance_transform", "match_labels", "watershed"]
+_LABELLED += ["distance_transform", "watershed"]
 TESTED_IN |= {f"xarray.{name}": "xarray/test_labelled.py" for name in _LABELLED}

@@ -102,6 +102,12 @@ def test_label_overlap(shape, rng):
         assert (area, iou) == (both, both / either)
 
 
+@pytest.mark.parametrize("threshold", [0, 0.2, 0.6])
+def test_match_labels(threshold, rng):
+    a = jo.expand_labels(specks(rng, (20, 30)), 1)
+    assert agree(rng, "match_labels", a, np.roll(a, 1, 1), threshold)["a"].size
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (4, 5)], ids=str)
 def test_no_regions(shape, rng):
     labels = np.zeros(shape, np.int32)

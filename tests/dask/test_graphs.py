@@ -21,6 +21,7 @@ from tests.support import run_python, threads
 
 REST = {"nms": (None, 0.5), "remove_small_regions": (2,), "expand_labels": (2,)}
 REST |= {"remap": ([1], [2]), "keep_labels": ([1],), "label_overlap": (np.ones((6, 4), np.int32),)}
+REST["match_labels"] = REST["label_overlap"]
 REST |= {name: ([0] * 6, 2) for name in jd.__all__ if name.startswith("segment_")}
 each_op = pytest.mark.parametrize("name", jd.__all__)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module, device_of
 from jitops._core.calls.boundary import Boundary, Role
+from jitops._core.calls.dimensions import by_name
 from jitops._core.checks import common_shape
 from jitops._core.devices import CPU
 from jitops.regions.measure.runs import Runs, runs_of_index
@@ -47,6 +48,8 @@ def selecting(input: Any, labels: Any, index: Any, *, c_order: bool = False) -> 
     if input is None:
         raise TypeError("input must be an array, got None")
     role = Role.CONSTANT | Role.KEEP_HALF
+    given = {"input": input, "labels": labels}
+    input, labels = by_name(given, given, broadcast=True).values()
     with Boundary([("input", input), ("labels", labels)]) as boundary:
         image = boundary.take("input", input, role)
         xp, dtype = array_module(image), image.dtype

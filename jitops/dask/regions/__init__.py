@@ -18,7 +18,7 @@ from jitops.dask.regions.filters import (
 )
 from jitops.dask.regions.mapping import keep_labels, remap
 from jitops.dask.regions.measure import find_objects, region_stats
-from jitops.dask.regions.pairs import contacts, label_overlap
+from jitops.dask.regions.pairs import contacts, label_overlap, match_labels
 
 __all__ = [
     "clear_border",
@@ -34,6 +34,7 @@ __all__ = [
     "keep_largest_regions",
     "label_overlap",
     "local_maxima",
+    "match_labels",
     "opening",
     "region_stats",
     "relabel",

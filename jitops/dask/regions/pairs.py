@@ -14,7 +14,7 @@ from dask.task_spec import TaskRef
 
 from jitops import regions as in_memory
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.checks import require_shape
+from jitops._core.checks import as_real, require_shape
 from jitops.dask.arguments import as_inputs, block_at, blocks, chunked, lazy_op, meta_like
 from jitops.dask.graph import Graph
 from jitops.dask.regions.keyed import Table, merge, rows_of
@@ -30,6 +30,7 @@ from jitops.dask.regions.windows import counted
 from jitops.regions.grid.frames import spacing_of
 from jitops.regions.measure.geometry import batch_columns
 from jitops.regions.measure.slots import slots_of
+from jitops.regions.pairs.matching import matches
 from jitops.scatter import segment_sum
 
 
@@ -59,6 +60,27 @@ def _with_iou(table: Table) -> Table:
     return rows_of(whole, np.flatnonzero((a != 0) & (b != 0)))
 
 
+def _matched(table: Table, least: float) -> Table:
+    return matches(table, [slots_of(table[name])[1] for name in "ab"], least)
+
+
+def _pairs(a: Array, b: Array, least: float | None) -> dict[str, da.Array]:
+    """The overlaps; with the `least` IoU of a match, those that are matched."""
+    a, b = as_inputs(a=a, b=b)
+    if b is None:
+        raise TypeError("b must be an array, got None")
+    require_shape("b", b, a.shape, "a")
+    a = chunked_labels(a, "a")
+    b = chunked_labels(chunked(b, a.chunks), "b")
+    graph = Graph("label_overlap" if least is None else "match_labels", a, b, least)
+    parts = [graph.add("chunk", _overlaps, ref, block_at(b, at)) for at, _, ref in blocks(a)]
+    table = graph.add("finish", _with_iou, graph.merged(parts, merge))
+    if least is not None:
+        table = graph.add("match", _matched, table, least)
+    dtypes = {"a": a.dtype.name, "b": b.dtype.name, "area": "int64", "iou": "float64"}
+    return _columns(graph, table, {name: np.empty(0, x) for name, x in dtypes.items()}, a)
+
+
 @lazy_op("a", "b")
 def label_overlap(a: Array, b: Array) -> dict[str, da.Array]:
     """Tabulate the pairs of regions that overlap, as `jitops.label_overlap` does.
@@ -73,17 +95,16 @@ def label_overlap(a: Array, b: Array) -> dict[str, da.Array]:
     {'a': array([1, 1, 2]), 'b': array([5, 7, 7]), 'area': array([2, 1, 1]),
      'iou': array([0.66666667, 0.2       , 0.33333333])}
     """
-    a, b = as_inputs(a=a, b=b)
-    if b is None:
-        raise TypeError("b must be an array, got None")
-    require_shape("b", b, a.shape, "a")
-    a = chunked_labels(a, "a")
-    b = chunked_labels(chunked(b, a.chunks), "b")
-    graph = Graph("label_overlap", a, b)
-    parts = [graph.add("chunk", _overlaps, ref, block_at(b, at)) for at, _, ref in blocks(a)]
-    table = graph.add("finish", _with_iou, graph.merged(parts, merge))
-    dtypes = {"a": a.dtype.name, "b": b.dtype.name, "area": "int64", "iou": "float64"}
-    return _columns(graph, table, {name: np.empty(0, x) for name, x in dtypes.items()}, a)
+    return _pairs(a, b, None)
+
+
+@lazy_op("a", "b")
+def match_labels(a: Array, b: Array, iou_threshold: float = 0.5) -> dict[str, da.Array]:
+    """Pair the regions of two label images, one to one, as `jitops.match_labels` does.
+
+    One task matches them, from the table of `label_overlap`.
+    """
+    return _pairs(a, b, as_real("iou_threshold", iou_threshold, 0, 1))
 
 
 def _touching(labels: Array, place: Place, **options: Any) -> Table:

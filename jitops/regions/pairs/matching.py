@@ -7,6 +7,7 @@ again, which solves every chain and tree. Each tangle that is left is a small as
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -147,6 +148,20 @@ def _best_of(a: Array, b: Array, iou: Array) -> Array:
     return chosen
 
 
+def matches(table: dict[str, Array], slots: Sequence[Array], least: float) -> dict[str, Array]:
+    """The matched rows of a table of overlaps, whose two labels have these `slots`."""
+    xp = array_module(table["iou"])
+    (rows,) = (table["iou"] >= least).nonzero()
+    if len(rows):
+        a, b = slots[0][rows], slots[1][rows]
+        matched = (xp.bincount(a)[a] == 1) & (xp.bincount(b)[b] == 1)
+        (rivals,) = xp.logical_not(matched).nonzero()
+        if len(rivals):
+            matched[rivals] = _best_of(a[rivals], b[rivals], table["iou"][rows[rivals]])
+        rows = rows[matched]
+    return {name: column[rows] for name, column in table.items()}
+
+
 @op(a=Role.CONSTANT, b=Role.CONSTANT, narrow=None, results=overlap_results)
 def match_labels(a: Array, b: Array, iou_threshold: float = 0.5) -> dict[str, Array]:
     """Pair the regions of two label images, one to one.
@@ -177,14 +192,5 @@ def match_labels(a: Array, b: Array, iou_threshold: float = 0.5) -> dict[str, Ar
     {'a': array([1, 2]), 'b': array([5, 7]), 'area': array([2, 1]),
      'iou': array([0.66666667, 0.33333333])}
     """
-    least, xp = as_real("iou_threshold", iou_threshold, 0, 1), array_module(a)
-    table, slots = overlaps(a, b)
-    (rows,) = (table["iou"] >= least).nonzero()
-    if len(rows):
-        a, b = slots[0][rows], slots[1][rows]
-        matched = (xp.bincount(a)[a] == 1) & (xp.bincount(b)[b] == 1)
-        (rivals,) = xp.logical_not(matched).nonzero()
-        if len(rivals):
-            matched[rivals] = _best_of(a[rivals], b[rivals], table["iou"][rows[rivals]])
-        rows = rows[matched]
-    return {name: column[rows] for name, column in table.items()}
+    least = as_real("iou_threshold", iou_threshold, 0, 1)
+    return matches(*overlaps(a, b), least)

@@ -5,6 +5,7 @@ import pytest
 
 import jitops as jo
 from jitops._core import tree
+from jitops.compat import ndimage
 
 xr = pytest.importorskip("xarray")
 RNG = np.random.default_rng(0)
@@ -48,6 +49,14 @@ CALLS = {
     "two lists of masks": (
         lambda: jo.mask_iou(named(CUBE > 0.5, "nyx"), named(CUBE > 0.3, "myx", "mxy")),
         lambda: jo.mask_iou(CUBE > 0.5, CUBE > 0.3),
+    ),
+    "SciPy's measurements": (
+        lambda: ndimage.sum_labels(named(X, "yx"), named(LABELS, "yx", "xy"), 1),
+        lambda: X[LABELS == 1].sum(),
+    ),
+    "an elementwise function": (
+        lambda: jo.elementwise(lambda a, b: a - b)(named(X, "yx"), named(ROW, "y")),
+        lambda: X - ROW[:, None],
     ),
     "axes keep their order": (
         lambda: jo.expand_labels(named(LABELS, "yx"), 1, spacing=(1, 2), axes=("x", 0)),
