@@ -20,7 +20,8 @@ from jitops.torch.operators import apply, operator_of, specs_of, torch_dtype
 
 class _Torch(Framework):
     def __init__(self, device: torch.device) -> None:
-        self.device, self.transform = device, torch_transform() or "torch.compile"
+        otherwise = "torch's meta device" if device.type == "meta" else "torch.compile"
+        self.device, self.transform = device, torch_transform() or otherwise
 
     def is_array(self, x: Any) -> bool:
         return torch.is_tensor(x)

@@ -10,7 +10,6 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import extending, types
-from numba.core import cgutils
 
 from jitops._core.jit.fingerprint import fingerprint
 from jitops._core.jit.numba_internals import current_target
@@ -97,7 +96,7 @@ def is_array(kind: Any) -> bool:
 
 def first_element(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     """Within an intrinsic, the pointer to the memory of an array or of `Halves`."""
-    return cgutils.create_struct_proxy(kind)(context, builder, array).data
+    return context.data_model_manager[kind].get(builder, array, "data")
 
 
 def loaded(context: Any, builder: Any, kind: Any, element: Any) -> Any:

@@ -112,7 +112,7 @@ def test_torch_shares_memory_and_sees_writes():
     half = torch.zeros(2, dtype=torch.bfloat16)
     assert bump(half, 2, inplace=True) is half and half.tolist() == [2, 2]
     for odd in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
-        with pytest.raises(TypeError, match="a must be"):
+        with pytest.raises(TypeError, match="under torch's meta" if odd.is_meta else "a must be"):
             both(odd)
 
 
