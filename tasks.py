@@ -37,8 +37,8 @@ UNPLOTTED_EXAMPLES = (
     "export_detector",
     "graph_network_in_jax",
     "main_job",
-    "train_digits",
-    "train_words",
+    "train_digits --epochs 3",
+    "train_words --steps 100",
     "zarr_volume",
 )
 TEST_TORCH = "torch==2.13.0"
@@ -138,8 +138,8 @@ def docs():
             "docs",
             folder,
         )
-    for script in UNPLOTTED_EXAMPLES:
-        run(development(), f"docs/examples/{script}.py", MPLBACKEND="agg")
+    for script, *options in map(str.split, UNPLOTTED_EXAMPLES):
+        run(development(), f"docs/examples/{script}.py", *options, MPLBACKEND="agg")
 
 
 def race(*args):
