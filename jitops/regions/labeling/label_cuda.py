@@ -312,8 +312,10 @@ def label_stack(
     else:
         counts = xp.empty(plan.images, np.int64)
         _count_images.cover(counts.size, planes, counts, size, words, shift)
-    size, highest = (total, counts.sum) if unique else (size, counts.max)
-    dtype = dtype_for(size if size <= capacity(dtype) else int(highest()), dtype)
+    size = highest = total if unique else size  # elements that are numbered together
+    if highest > capacity(dtype):  # so only the counts can tell
+        highest = int(counts.sum() if unique else counts.max())
+    dtype = dtype_for(highest, dtype)
     if out is None:
         out = parent.view(dtype) if dtype.itemsize == parent.itemsize else xp.empty(total, dtype)
     bits = out.view(UNSIGNED[dtype.itemsize])
