@@ -73,29 +73,29 @@ class _OfCells(Timed):
     def prepare(self, shape, put):
         labels = cells(shape)
         arrays = put((labels, np.roll(labels, 2, 0), np.unique(labels)))
-        return lambda: self.call(*arrays)
+        return lambda: self.op(*arrays)
 
 
 class FindBoundaries(_OfCells):
-    def call(self, labels, moved, ids):
+    def op(self, labels, moved, ids):
         return jo.find_boundaries(labels)
 
 
 class Shapes(_OfCells):
-    def call(self, labels, moved, ids):
+    def op(self, labels, moved, ids):
         return jo.region_stats(labels, properties=MOMENTS + HULLS)
 
 
 class Remap(_OfCells):
-    def call(self, labels, moved, ids):
+    def op(self, labels, moved, ids):
         return jo.remap(labels, ids, ids[::-1])
 
 
 class MatchLabels(_OfCells):
-    def call(self, labels, moved, ids):
+    def op(self, labels, moved, ids):
         return jo.match_labels(labels, moved)
 
 
 class Contacts(_OfCells):
-    def call(self, labels, moved, ids):
+    def op(self, labels, moved, ids):
         return jo.contacts(labels)
