@@ -114,7 +114,7 @@ def lowest(*args):
     python = environment(ROOT / ".venv-lowest", [*editable("dask"), *pinned, *LIGHT_TEST_TOOLS])
     files = [*EVERY_OP, "tests/core/jit/test_numba_internals.py", "tests/dask/test_graphs.py"]
     files.append("tests/core/jit/test_threads.py")
-    chosen = "float32 or internals or test_graphs or compiled_workers"
+    chosen = "(test_values and float32) or internals or test_graphs or compiled_workers"
     run(python, "-m", "pytest", "-q", *WORKERS, *(args or [*files, "-m", "not cuda", "-k", chosen]))
 
 

@@ -4,11 +4,12 @@ import functools
 import gc
 import os
 
-# Before Numba is imported: an out-of-bounds access in a CPU kernel then raises IndexError.
+# An out-of-bounds access in a CPU kernel then raises IndexError.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of a GPU
 os.environ.setdefault("MPLBACKEND", "agg")
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,7 @@ from jitops._core.jit import compile as compiling
 from jitops._core.jit.fingerprint import OpaqueError
 from tests.support import Device, gpu
 
+numba.config.reload_config()  # pytest has imported it already, for a warning filter
 gc.set_threshold(100_000)  # at the default, a tenth of the time of a compile goes to the collector
 settings.register_profile(
     "seeded",
@@ -68,6 +70,12 @@ def _no_plans_from_other_tests(monkeypatch):
     yield
     for plans in [*(each._replays for each in used), *recorded.values()]:
         plans.clear()
+
+
+@pytest.fixture(autouse=True)
+def _uncompiled(request, monkeypatch):
+    if request.node.get_closest_marker("uncompiled") and "JITOPS_TEST_CUDA" not in os.environ:
+        monkeypatch.setattr(gpu, "MODE", "python")
 
 
 @pytest.fixture

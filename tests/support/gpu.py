@@ -2,18 +2,22 @@
 
 Without a GPU each launch still takes the real path as far as the driver: it is compiled, through
 the disk cache, to a cubin, and its arguments are packed. So every kernel is compiled for every
-dtype that a test gives it. The simulator then rebuilds the arguments from the packed numbers.
+dtype that a test gives it, unless that is marked ``uncompiled``. The simulator then rebuilds the
+arguments from the packed numbers.
 """
 
 import functools
 import os
+import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 from jitops._core import devices
 from jitops._core.arrays import kinds
-from jitops._core.jit import cubins, cuda, signatures
+from jitops._core.jit import cache, cubins, cuda, signatures
+from jitops._core.jit.compile import key_of
 
 ARCHITECTURE = 90
 # "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
@@ -47,8 +51,7 @@ def _native():
 
 def ptx_of(name):
     """The PTX that was assembled for the latest launch of the kernel function called `name`."""
-    kernel, signature = launched[name]
-    return cubins.build(kernel.function, signature, kernel.bounds, ARCHITECTURE)[0]
+    return code_of(*launched[name])[0]
 
 
 @functools.cache
@@ -60,28 +63,51 @@ def compiler_without_driver():
     return module
 
 
+_build = cubins.build
+
+
+def _ir_identity(function, signature, bounds):
+    return "NVVM IR", key_of(function), signature, bounds, cubins._toolchain()
+
+
+def _build_and_keep_ir(function, signature, bounds, arch):
+    nvvm = (cubins.compiler() if has_real_gpu() else compiler_without_driver()).cudadrv.nvvm
+    with mock.patch.object(nvvm, "compile_ir", wraps=nvvm.compile_ir) as compile_ir:
+        ptx, cubin = _build(function, signature, bounds, arch)
+    modules = compile_ir.call_args[0][0]
+    if key_of(function):
+        cache.store(_ir_identity(function, signature, bounds), pickle.dumps((ptx, cubin, modules)))
+    return ptx, cubin, modules
+
+
+def code_of(kernel, signature):
+    """A kernel's PTX, cubin and modules of NVVM IR, which an earlier run may have left on disk."""
+    build = kernel.function, signature, kernel.bounds
+    return cache.load(_ir_identity(*build)) or _build_and_keep_ir(*build, ARCHITECTURE)
+
+
 class Simulated:
     """Stands in for a `driver.Program`."""
 
     def __init__(self, kernel, signature):
-        self.kernel, self.signature, self.packer = kernel, signature, None
-        if MODE != "python":
-            cubin = cubins.cubin_of(kernel.function, signature, kernel.bounds, ARCHITECTURE)
-            self.packer = signatures.packer(kernel.function.__name__, signature, cubin.parameters)
+        self.kernel, self.signature = kernel, signature
+
+    @functools.cached_property
+    def packer(self):
+        function = self.kernel.function
+        cubin = cubins.cubin_of(function, self.signature, self.kernel.bounds, ARCHITECTURE)
+        return signatures.packer(function.__name__, self.signature, cubin.parameters)
 
     def resident_blocks(self, threads):
         return 8 * devices.multiprocessors()
 
     def __call__(self, dimensions, stream, flat):
-        grid, block, packed = (
-            dimensions[:3],
-            dimensions[3:],
-            self.packer and self.packer.pack(*flat),
-        )
+        grid, block = dimensions[:3], dimensions[3:]
+        packed = MODE != "python" and self.packer.pack(*flat)
         assert np.prod(block) <= self.kernel.bounds[0], "the kernel needs max_threads"
+        thread = MODE == "native" and _native().thread(self.kernel, self.signature, packed)
         with simulator().standing_in_for(cuda.cuda):
-            if MODE == "native":
-                thread = _native().thread(self.kernel, self.signature, packed)
+            if thread:
                 simulator().launch(thread, grid, block, (), together=1)
             else:
                 args = _rebuilt(self.signature, iter(flat))
@@ -126,8 +152,7 @@ def load_cupy():
     if not has_real_gpu():
         from tests.support import fake_cupy
 
-        build = cubins.build
-        cubins.build = lambda *args: compiler_without_driver() and build(*args)
+        cubins.build = lambda *args: _build_and_keep_ir(*args)[:2]
         devices._cupy = fake_cupy
         kinds.PLANNED_KINDS[kinds.like_cupy(fake_cupy.ndarray)] = kinds.CUPY
     return devices.cupy()

@@ -9,14 +9,13 @@ import ctypes
 import ctypes.util
 import functools
 import re
-from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
 from numba.cuda.cudadrv import nvvm
 
-from jitops._core.jit import cubins
 from jitops._core.jit.signatures import SLOT
+from tests.support.gpu import code_of
 
 _REGISTERS = [f"{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
 _REGISTERS += ["laneid", "warpsize"]
@@ -157,10 +156,9 @@ def _for_host(text):
 
 @functools.cache
 def _compiled(kernel, signature):
-    with mock.patch.object(nvvm, "compile_ir", wraps=nvvm.compile_ir) as compile_ir:
-        ptx = cubins.build(kernel.function, signature, kernel.bounds, 90)[0]
+    ptx, _, modules = code_of(kernel, signature)
     entry, module = re.search(r"\.entry (\w+)", ptx)[1], llvm.parse_assembly(_PRELUDE)
-    for text in dict.fromkeys(compile_ir.call_args[0][0]):
+    for text in dict.fromkeys(modules):
         module.link_in(llvm.parse_assembly(_for_host(text)))
     for function in module.functions:
         name = function.name
