@@ -15,7 +15,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jitops._core.arrays import gpu_interop, kinds
-from jitops._core.calls import host_plans, replay
+from jitops._core.calls import host_plans, replay, sketch
 from jitops._core.jit import compile as compiling
 from jitops._core.jit.fingerprint import OpaqueError
 from tests.support import Device, gpu
@@ -70,6 +70,19 @@ def _no_plans_from_other_tests(monkeypatch):
     yield
     for plans in [*(each._replays for each in used), *recorded.values()]:
         plans.clear()
+
+
+@pytest.fixture(autouse=True)
+def _recordings_stay_in_bounds(monkeypatch):
+    """A failed recording is dropped in silence, but without the checks this one would crash."""
+    leave = sketch.Recording.__exit__
+
+    def strict(self, kind, error, traceback):
+        leave(self)
+        if kind is IndexError and str(error) == "index is out of bounds":
+            pytest.fail("a kernel has gone out of bounds in a recording")
+
+    monkeypatch.setattr(sketch.Recording, "__exit__", strict)
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy import empty, ndarray
 
+from jitops._core import tree
 from jitops._core.arrays.kinds import BFLOAT16, PLAIN_DTYPES, Array, like_numpy
 from jitops._core.calls import widening
 from jitops._core.calls.sketch import (
@@ -88,19 +89,16 @@ class HostRecording(Recording):
     def _note_launch(self, function: Any, n: int, work: int, args: Any) -> None:  # type: ignore[override]
         def build(args: Any) -> Step:
             numbers: list[Any] = []
-            if (entry := entry_of(function, spread(args, numbers, _no_address))) is None:
+            if (entry := entry_of(function, spread(args, numbers, lambda empty: 0))) is None:
                 raise Unrecordable
             return Step((entry, n, work // threads.PLANNED_GRAIN), numbers)
 
         if not (crew.AVAILABLE and type(function) is Kernel):
             raise Unrecordable
+        # At once, or the op would go on to read what the kernel has not written there.
+        if any(isinstance(x, ndarray) and x.size for x in tree.leaves(args)):
+            raise Unrecordable
         self.steps.append(Launch(function, args, build))
-
-
-def _no_address(x: ndarray) -> int:
-    if x.size:  # it would not last, or not be the next call's
-        raise Unrecordable
-    return 0
 
 
 class HostPlan:

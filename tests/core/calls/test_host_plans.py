@@ -8,6 +8,7 @@ import pytest
 import jitops as jo
 from jitops._core import tree
 from jitops._core.calls import host_plans
+from jitops._core.calls.op import op
 from jitops._core.jit import threads as threading
 from tests.core.calls.test_replay import shifted, three_torch_passes
 from tests.support import threads
@@ -93,6 +94,21 @@ def test_a_bad_index_is_still_refused(name):
 def test_what_depends_on_the_data_is_not_frozen():
     for largest in (0, 0, 0, 2, 0, 1):
         assert jo.segment_sum(X[:2], np.array([0, largest])).shape == (largest + 1, 12)
+
+
+def test_no_op_goes_on_past_a_kernel_that_has_not_filled_its_real_array():
+    seen = []
+
+    @op("x")
+    def with_real_scratch(x):
+        scratch = np.zeros(3, np.uint8)
+        threading.run_ranges(host_plans._fill, 3, 3, scratch, np.uint8(7))
+        seen.append(scratch.tolist())
+        return x.copy()
+
+    for _ in range(4):
+        with_real_scratch(X)
+    assert seen == [[7, 7, 7]] * 4
 
 
 def test_each_option_and_layout_has_its_own_plan():
