@@ -279,7 +279,7 @@ def test_both_passes_of_a_graph_are_replayed(monkeypatch):
     ran, run = [], host_plans.HostPlan.run
     monkeypatch.setattr(host_plans.HostPlan, "run", lambda *args: ran.append(1) or run(*args))
     norm = compiled(lambda x, weight: jo.layer_norm(x, weight))
-    for _ in range(host_plans.OFTEN):
+    for _ in range(host_plans.OFTEN + 1):
         ran.clear()
         x, weight = torch.randn(3, 5, requires_grad=True), torch.randn(5, requires_grad=True)
         seed, theirs = torch.randn(3, 5), F.layer_norm(x, (5,), weight)

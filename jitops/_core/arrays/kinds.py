@@ -457,7 +457,7 @@ def device_of(x: object) -> int:
 
 def array_module(x: object) -> Any:
     """``numpy`` or ``cupy``, whichever makes arrays on the device of `x`."""
-    if type(x := detach(x)) is ndarray:
+    if type(x) is ndarray or type(x := detach(x)) is ndarray:
         return np
     return getattr(x, "recording", None) or (np if device_of(x) == CPU else devices.cupy())
 

@@ -17,14 +17,13 @@ from jitops._core.arrays.kinds import (
     PLAIN_DTYPES,
     PLANNED_KINDS,
     TORCH,
-    Array,
     Traced,
     as_array,
     detach,
     in_dual_level,
     is_cupy,
 )
-from jitops._core.arrays.tracers import is_compiling
+from jitops._core.arrays.tracers import is_compiling, torch_transform
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.declarations import Declaration
@@ -75,14 +74,16 @@ def _is_ready_on(device: int, x: Any) -> bool:
     )
 
 
-def _as_tensor(x: Any) -> Any:
-    return TORCH.wrap(as_array(x), None) if isinstance(x, ndarray | generic) else x
+def _as_tensors(x: Any) -> Any:
+    if isinstance(x, (ndarray, generic)):
+        return TORCH.wrap(as_array(x), None)
+    return tree.map_leaves(_as_tensors, x) if tree.FORMS[type(x)] else x
 
 
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
 
-    rowwise = False
+    rowwise, cpu_plans = False, True
 
     def __init__(
         self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
@@ -105,8 +106,6 @@ class _Crossing:
         try:
             if self.plans and (result := self.plans.run(tuple(values.values()))) is not None:
                 return result
-            if views := self._views_of_tensors(values):
-                return tree.map_leaves(_as_tensor, self.function(**values | views))
             return self.function(**values) if self._needs_no_boundary(values) else self.call(values)
         except Exception as error:
             devices.name_failure(error, self.function.__name__)
@@ -114,25 +113,6 @@ class _Crossing:
 
     def _by_position(self, values: tuple[Any, ...]) -> Any:
         return self.call(dict(zip(self.parameters, values, strict=True)))
-
-    def _views_of_tensors(self, values: dict[str, Any]) -> dict[str, Array] | None:
-        """The arrays as NumPy's, if all are tensors on the CPU that need nothing else."""
-        if self.writes:
-            return None
-        views = {}
-        for name in self.roles:
-            if (x := values[name]) is not None or name not in self.nullable:
-                if PLANNED_KINDS.get(type(x)) is not TORCH or x.requires_grad:
-                    return None
-                try:
-                    if TORCH.device(x) != devices.CPU:
-                        return None
-                    views[name] = view = x.numpy()
-                except (TypeError, RuntimeError):  # the boundary converts it, or says why not
-                    return None
-                if view.dtype not in PLAIN_DTYPES:
-                    return None
-        return views if views and not in_dual_level() else None
 
     def _needs_no_boundary(self, values: dict[str, Any]) -> bool:
         """Whether all arrays are CuPy's, or Variables of them, on the current GPU."""
@@ -187,7 +167,7 @@ def public({parameters}):
         return _enter({{{named}}}){planned}
     if {all_plain}:
         _result = _function({passed})
-{noted}        return _result
+{noted}        return _result{viewed}
     return _enter({{{named}}})
 """
 _PLANNED = """
@@ -198,6 +178,28 @@ _PLANNED = """
             _replay = None
         if _replay and (_result := _replay(_key, {values})) is not None:
             return _result"""
+
+# A tensor on the CPU that has neither a gradient nor half precision goes on as NumPy's view of it.
+_VIEWABLE = (
+    "_kind(_type({0})) is _TORCH and {0}.is_cpu and not {0}.requires_grad and {0}.itemsize - 2"
+)
+_VIEWED = """
+    if {all_viewable} and not (_transform() or _in_dual_level()):
+        try:
+            _views = {views},
+        except (TypeError, RuntimeError):  # the boundary converts it, or says why not
+            return _enter({{{named}}})
+        {arrays}, = _views
+        return _as_tensors(_public({passed}))"""
+
+
+def _viewed(crossing: _Crossing, **calls: str) -> str:
+    names = list(crossing.roles)
+    optional = crossing.nullable & {*names[1:]}
+    tests = [f"({f'{x} is None or ' * (x in optional)}{_VIEWABLE.format(x)})" for x in names]
+    views = [f"{f'None if {x} is None else ' * (x in optional)}{x}.numpy()" for x in names]
+    listed = {"views": ", ".join(views), "arrays": ", ".join(names)}
+    return _VIEWED.format(all_viewable=" and ".join(tests), **listed, **calls)
 
 
 def _number(value: Any) -> Any:
@@ -241,17 +243,21 @@ def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
+    calls = {
+        "passed": ", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
+        "named": ", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
+    }
     source = _WRAPPER.format(
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
-        planned=_planned(crossing) if crossing.plans and not rest else "",
+        planned=_planned(crossing) if crossing.plans and crossing.cpu_plans and not rest else "",
         all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
-        passed=", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
+        viewed="" if crossing.writes else _viewed(crossing, **calls),
         noted="".join(
             f"        if {name + ' is not None' if role & _OUT else 'inplace'}: _note({name})\n"
             for name, role in crossing.roles.items()
             if role >= _OUT
         ),
-        named=", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
+        **calls,
     )
     namespace = {
         "__builtins__": builtins,  # torch.compile expects every function's globals to have it
@@ -270,9 +276,14 @@ def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
         "_type": type,
         "_ndarray": ndarray,
         "_PLAIN": PLAIN_DTYPES,
+        "_kind": PLANNED_KINDS.get,
+        "_TORCH": TORCH,
+        "_transform": torch_transform,
+        "_in_dual_level": in_dual_level,
+        "_as_tensors": _as_tensors,
     }
     named = _compiled(source).replace(co_name=function.__name__)
-    public = FunctionType(named, namespace, None, function.__defaults__)
+    public = namespace["_public"] = FunctionType(named, namespace, None, function.__defaults__)
     public.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(public, function)
 
@@ -282,6 +293,7 @@ def op(
     narrow: Any = _FIRST,
     nullable: tuple[str, ...] = (),
     rowwise: bool = False,
+    cpu_plans: bool = True,
     results: Callable[..., Any] | None = None,
     stacks: tuple[str, ...] = (),
     autocast: tuple[str, ...] = (),
@@ -294,14 +306,15 @@ def op(
     in native byte order, with half precision widened to float32. They may have any layout. Its
     results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
     the first array argument. An argument may be None if that is its default or it is `nullable`.
-    `rowwise` is explained at `by_name`.
+    `rowwise` is explained at `by_name`. An op whose CPU variant reads its data, and so cannot be
+    replayed, saves the search for a plan with ``cpu_plans=False``.
 
     The other options are for torch's and JAX's transforms: see "Declaring results" in the manual.
     """
 
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
-        crossing.rowwise = rowwise
+        crossing.rowwise, crossing.cpu_plans = rowwise, cpu_plans
         defaults = {
             name: p.default
             for name, p in crossing.parameters.items()

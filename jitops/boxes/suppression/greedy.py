@@ -119,6 +119,7 @@ def _nms(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
     nullable=("scores",),
+    cpu_plans=False,
     results=kept_indices,
     onnx=onnx_form.greedy,
 )
@@ -189,6 +190,7 @@ def nms(
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     nullable=("scores",),
+    cpu_plans=False,
     results=kept_indices,
     onnx=onnx_form.greedy,
 )
@@ -237,6 +239,7 @@ def batched_nms(
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     nullable=("scores",),
+    cpu_plans=False,
     results=kept_indices,
 )
 def rotated_nms(

@@ -138,7 +138,10 @@ def over_strips(work: Callable[..., None]) -> Kernel:
 
 def in_strips(work: Kernel, edges: np.ndarray, *args: Any) -> None:
     """Give each strip a thread."""
-    run_ranges(work, len(edges) - 1, threads.GRAIN * (len(edges) - 1), edges, *args)
+    if (count := len(edges) - 1) == 1:
+        work(0, 1, edges, *args)
+    else:
+        run_ranges(work, count, threads.GRAIN * count, edges, *args)
 
 
 def block_shift(words: int) -> int:

@@ -245,7 +245,7 @@ def label_stack(
     images, row, comb, joins_rows, bridges, links = plan
     how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
     planes, strips = pack_strips(source, how)
-    values, runs, counts = source[0], int(strips[-1, 1]), np.empty(images, np.int64)
+    values, runs, counts = source[0], strips.item(-1), np.empty(images, np.int64)
     size = values.size
     table = np.empty(runs + _OVERREAD, _index_dtype(runs))
     forest = (planes, table, row, links, values if by_value else None)

@@ -104,6 +104,14 @@ def _names_of(properties: Any, image: Array) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+@functools.lru_cache(maxsize=256)
+def _needed(names: tuple[str, ...]) -> tuple[Set[str], Set[str]]:
+    """The named properties with those that they are computed from, and the shapes among them."""
+    wanted = frozenset(ALIASES.get(name, name) for name in names)
+    shaped, area = wanted.intersection(NEEDS), ["area"] * ("num_pixels" in wanted)
+    return wanted.union(map(NEEDS.__getitem__, shaped), area), shaped
+
+
 def _drop_first_axis(found: dict[str, Array], ndim: int) -> None:
     """Keep the coordinates along the last `ndim` axes, where one more counts the images."""
     for name in _COORDINATES.keys() & found.keys():
@@ -195,6 +203,7 @@ def _rows_of(labels: Array, index: Array, batch: Any) -> tuple[Runs, Array, dict
     labels=Role.CONSTANT,
     index=Role.CONSTANT,
     narrow=_HalfColumns(),
+    cpu_plans=False,
     results=_table_results,
 )
 def _region_stats(
@@ -222,10 +231,9 @@ def _region_stats(
         batch, shape = frame.batch, (frame.images, *frame.shape)
         labels = frame.view(labels).reshape(shape)
         image = None if image is None else frame.view(image).reshape(shape + channels)
-    steps, wanted = spacing_of(spacing, ndim), {ALIASES.get(name, name) for name in names}
-    if shaped := NEEDS.keys() & wanted:
+    steps, (wanted, shaped) = spacing_of(spacing, ndim), _needed(names)
+    if shaped:
         check_shapes(shaped, steps)
-    wanted |= {NEEDS[name] for name in shaped} | ({"area"} if "num_pixels" in wanted else set())
     runs, rows, table = _rows_of(labels, index, batch)
     found = measure(runs, image, wanted, None if image is None else float_dtype(image.dtype))
     if batch is not None:

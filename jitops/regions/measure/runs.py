@@ -58,7 +58,7 @@ def _list(
 def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
     """The runs' starts, ends and values."""
     planes, strips = pack_strips(source, (True, row, comb_of(row), True, None))
-    count = int(strips[-1, 1])
+    count = strips.item(-1)
     listed = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, *listed)
     return listed

@@ -70,7 +70,7 @@ def test_the_common_ops_are_replayed(call, replays):
     torch = pytest.importorskip("torch")
     for _ in range(2):
         call(torch.tensor(X), torch.tensor(IDS))
-    assert len(replays) == 2
+    assert len(replays) == 3  # they share NumPy's plan
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "cross_entropy", "gather"])
