@@ -72,8 +72,8 @@ def measure(device, seconds):
     """Median milliseconds for "jitops" and each peer, in the row that was prepared last."""
     calls = {"jitops": _heat.ours, **_heat.peers}
     times = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
+    with races.HELD:
+        for name, call in [*calls.items()] * ROUNDS:
             if sum(times[name]) < 4 * seconds:  # one very slow call is enough
                 time.sleep(SETTLE_SECONDS if device == "cpu" else 0)
                 times[name] += sample(call, device, seconds / ROUNDS)

@@ -1,11 +1,13 @@
 """The rows of the race. Each module registers its own with `row`, and imports peers inside them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
 ROWS = []
+HELD = ExitStack()  # what one row keeps open until it has been timed
 
 
 def to_numpy(x):

@@ -1,27 +1,25 @@
 """Labeling on one cluster of worker processes. Every time includes building the graph."""
 
-import atexit
-import contextlib
 import functools
+import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import jitops as jo
 from benchmarks.dask_out_of_core import local_client
-from benchmarks.races import Heat, row
+from benchmarks.races import HELD, Heat, row
 from benchmarks.races.regions import RANKS, same_regions
 from benchmarks.regions import blobs
-
-_open = contextlib.ExitStack()
 
 
 @functools.cache
 def _client():
-    client = _open.enter_context(local_client())
-    atexit.register(_open.close)
-    return client
+    HELD.callback(_client.cache_clear)
+    HELD.enter_context(mock.patch.dict(os.environ))  # a cluster sets OMP_NUM_THREADS here too
+    return HELD.enter_context(local_client())
 
 
 def _zarr_to_zarr(label, image, chunks):
@@ -29,7 +27,7 @@ def _zarr_to_zarr(label, image, chunks):
     import dask.array as da
     import zarr
 
-    client, folder = _client(), Path(_open.enter_context(tempfile.TemporaryDirectory()))
+    client, folder = _client(), Path(HELD.enter_context(tempfile.TemporaryDirectory()))
     source = zarr.create_array(folder / "mask", data=image, chunks=chunks)
     target = zarr.create_array(folder / "labels", shape=image.shape, chunks=chunks, dtype=np.int32)
 
