@@ -29,19 +29,24 @@ _AHEAD = 12  # edges between the request for a distant row and its use
 
 
 @kernel
-def _put_in_order(lo: int, hi: int, graph: Any, order: Any, starts: Any) -> bool:
-    """Say whether any edge is out of range. The last of `order` becomes the count of the others.
-
-    If they are all, and sorted, it becomes -1 and nothing else is written.
-    """
-    targets, count = graph[1], len(graph[1])
-    bad, falls = 0, 0
-    for edge in range(count):
+def _survey(lo: int, hi: int, graph: Any, untidy: Any) -> bool:
+    """Say whether an edge is out of range. If so, or if one is out of order, set `untidy`."""
+    targets, bad, falls = graph[1], 0, 0
+    for edge in range(lo, hi):
         bad |= not ends_of(graph, edge)[2]
-    for edge in range(count - 1):
+    for edge in range(lo, min(hi, len(targets) - 1)):
         falls |= targets[u64(edge + 1)] < targets[u64(edge)]
-    order[count] = -1
     if bad or falls:
+        untidy[0] = 1
+    return bad != 0
+
+
+@kernel
+def _put_in_order(lo: int, hi: int, graph: Any, untidy: Any, order: Any, starts: Any) -> None:
+    """The last of `order` becomes the count of the edges in range, or -1 if they are tidy."""
+    count = len(graph[1])
+    order[count] = -1
+    if untidy[0]:
         for node in range(len(starts)):
             starts[node] = 0
         for edge in range(count):
@@ -56,7 +61,6 @@ def _put_in_order(lo: int, hi: int, graph: Any, order: Any, starts: Any) -> bool
             if exists:
                 order[u64(starts[u64(target)])] = edge
                 starts[u64(target)] += 1
-    return bad != 0
 
 
 @rule
@@ -212,7 +216,8 @@ def pass_messages(out: Array, x: Array, weights: Array, edges: Edges, combine: C
     count, nodes = edges.targets.ids.size, edges.targets.n
     index = np.int32 if count < 2**31 else np.int64
     order, starts = xp.empty(count + 1, index), xp.empty(nodes + 1, index)
-    missed = run_ranges(_put_in_order, 1, 1, graph, order, starts)
+    missed = run_ranges(_survey, count, 2 * count, graph, untidy := xp.zeros(1, np.uint8))
+    run_ranges(_put_in_order, 1, 1, graph, untidy, order, starts)
     edges.sources.report(missed)
     edges.targets.report(missed)
     loop, work = _passer(combine, x.dtype, gate is not None), (count + nodes) * (graph[4] // 2 + 4)
