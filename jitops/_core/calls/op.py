@@ -181,7 +181,7 @@ _PLANNED = """
 
 # A tensor on the CPU that has neither a gradient nor half precision goes on as NumPy's view of it.
 _VIEWABLE = (
-    "_kind(_type({0})) is _TORCH and {0}.is_cpu and not {0}.requires_grad and {0}.itemsize - 2"
+    "_kind(_type({0})) is _TORCH and {0}.is_cpu and not {0}.requires_grad and {0}.itemsize != 2"
 )
 _VIEWED = """
     if {all_viewable} and not (_transform() or _in_dual_level()):
