@@ -7,6 +7,7 @@ import inspect
 import itertools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,7 +18,7 @@ from dask.array.utils import meta_from_array
 from dask.task_spec import TaskRef
 
 from jitops._core.arrays.kinds import Array, array_module, as_array
-from jitops._core.arrays.unloaded import held_in, is_lazy
+from jitops._core.arrays.unloaded import OPEN_NETCDF, depth_of_caller, held_in, is_lazy, is_netcdf
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.transfer import moved
@@ -73,7 +74,11 @@ def _lazy(name: str, value: Any, any_length: bool) -> Any:
             f"{name} must be a Dask array, got {type(value).__name__}: pass its .data or "
             ".to_dask_array(lengths=True), or use dask.array.from_delayed"
         )
-    if isinstance(value, list | tuple) and (held := held_in(value)):
+    held = held_in(value) if isinstance(value, list | tuple) else []
+    if is_netcdf(value) or (held and all(map(is_netcdf, held))):
+        message = f"{name} is in a netCDF4 variable, which cannot be read in chunks: {OPEN_NETCDF}"
+        warnings.warn(message, stacklevel=depth_of_caller())
+    elif held:
         raise TypeError(
             f"{name} must be one array, got a {type(value).__name__} that holds "
             f"{type(held[0]).__name__} objects that are not in memory: join them with "

@@ -20,6 +20,7 @@ from jitops._core.arrays.kinds import NOT_ARRAYS, kind_of
 from jitops._core.devices import CPU, total_memory
 
 _PLAIN = NOT_ARRAYS | {list, tuple, np.ndarray}
+OPEN_NETCDF = "open the file with xarray.open_dataset, and pass its variable to jitops.dask"
 _OURS = ("jitops.", "torch._dynamo.")
 
 
@@ -48,6 +49,11 @@ def is_stored(x: Any) -> bool:
     )
 
 
+def is_netcdf(x: object) -> bool:
+    """Whether `x` is a bare netCDF4 variable. It may have a mask, and is not thread-safe."""
+    return isinstance(x, getattr(sys.modules.get("netCDF4"), "Variable", ()))
+
+
 def mapping_of(x: Any) -> Any:
     """The whole memory map that a NumPy array without a mask is a view of, or None."""
     if type(x) not in (np.ndarray, np.memmap):
@@ -72,7 +78,7 @@ def held_in(rows: Sequence[Any]) -> list[Any]:
     found = []
     while rows:
         if not (types := set(map(type, rows))) <= _PLAIN:
-            found += [x for x in rows if is_lazy(x) or is_stored(x)]
+            found += [x for x in rows if is_lazy(x) or is_stored(x) or is_netcdf(x)]
         if types.isdisjoint((list, tuple)):
             break
         lists = [x for x in rows if isinstance(x, list | tuple) and x]
@@ -108,16 +114,13 @@ def require_room(value: Any, op: str) -> list[Any]:
 
     Like those of `Kind`'s methods, the error reads on from the argument's name.
     """
-    if isinstance(value, list | tuple):
-        found = held_in(value)
-    else:
-        found = [value] if is_lazy(value) or is_stored(value) else []
+    found = held_in(value if isinstance(value, list | tuple) else [value])
     if found and (size := sum(map(_size, found))) > total_memory(CPU):
         library = type(found[0]).__module__.partition(".")[0]
         raise TypeError(
             f"must fit in memory, which has {total_memory(CPU) / 2**30:,.1f} GiB, got "
             f"{size / 2**30:,.1f} GiB in {library}'s {type(found[0]).__name__}: "
-            + _advice(op, "pass a part of it")
+            + (OPEN_NETCDF if is_netcdf(found[0]) else _advice(op, "pass a part of it"))
         )
     return found
 

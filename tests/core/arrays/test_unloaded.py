@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
+import jitops.dask
 
 da, xr, zarr = map(pytest.importorskip, ("dask.array", "xarray", "zarr"))
 VAST = (16384,) * 3
@@ -72,6 +73,24 @@ def test_what_exceeds_the_memory_is_refused_unread(kind, tmp_path):
     message = r"^image must fit in memory.* 4,096\.0 GiB in .*use jitops\.dask\.region_stats"
     with warnings.catch_warnings(action="error"), pytest.raises(TypeError, match=message):
         jo.region_stats(labels, image)
+
+
+def test_a_bare_netcdf_variable(tmp_path):
+    with pytest.importorskip("netCDF4").Dataset(tmp_path / "a.nc", "w") as file:
+        axes = [file.createDimension(f"d{i}", n) for i, n in enumerate(VAST + MASK.shape)]
+        vast = file.createVariable("vast", "u1", axes[:3], chunksizes=(64, 64, 64))
+        small = file.createVariable("small", "i4", axes[3:])
+        small[...] = MASK
+        for image in (vast, [vast, vast]):
+            for label in (jo.label, jitops.dask.label):
+                with (
+                    pytest.raises(TypeError, match="must fit in memory.*netCDF4.*open_dataset"),
+                    warnings.catch_warnings(action="ignore"),
+                ):
+                    label(image)
+        with pytest.warns(UserWarning, match="cannot be read in chunks.*open_dataset") as caught:
+            count = jitops.dask.label(small)[1]
+        assert count.compute() == 2 and caught[0].filename == __file__
 
 
 def test_small_stores_are_read_in_silence(tmp_path):
