@@ -83,9 +83,10 @@ def test_integers_that_jax_cannot_hold():
     assert jo.segment_sum(jnp.array([2**30, 2**30, -1]), [0, 0, 0]).tolist() == [2**31 - 1]
 
 
-@pytest.mark.parametrize(
-    "offset", [np.int64(17 * 10**17), np.int64(-(2**63)), np.uint64(2**64 - 4)]
-)
+OFFSETS = [np.int64(17 * 10**17), np.int64(-(2**63)), np.uint64(2**64 - 4)]
+
+
+@pytest.mark.parametrize("offset", OFFSETS)
 def test_long_integers_are_centred_before_they_are_rounded(offset, device):
     x = device.put(offset + np.arange(4).astype(offset.dtype))
     variances = [
@@ -97,6 +98,31 @@ def test_long_integers_are_centred_before_they_are_rounded(offset, device):
     assert [each.item() for each in variances] == pytest.approx([1.25] * 4)
     for y in (jo.layer_norm(x, eps=0), jo.group_norm(x.reshape(1, 2, 2), 1, eps=0)):
         np.testing.assert_allclose(device.get(y).ravel(), (np.arange(4) - 1.5) / 1.25**0.5)
+
+
+@pytest.mark.parametrize("offset", OFFSETS)
+def test_long_integers_are_subtracted_before_they_are_rounded(offset, device):
+    steps = np.arange(4)
+    logs = steps - np.log(np.exp(steps).sum())
+    for call, want in (
+        (jo.softmax, np.exp(logs)),
+        (jo.log_softmax, logs),
+        (lambda x: jo.segment_softmax(x, [1] * 4), np.exp(logs)),
+        (jo.metrics.entropy, -(np.exp(logs) * logs).sum()),
+        (lambda x: jo.losses.softmax_cross_entropy(x[None], [1]), -logs[1]),
+        (
+            lambda x: jo.losses.list_mle(x, [0, 1, 2, 3]),
+            (np.log(np.exp(steps).cumsum()) - steps).sum(),
+        ),
+        (lambda x: jo.losses.squared_error(x, x[::-1], reduction="none"), [9, 1, 1, 9]),
+        (lambda x: jo.losses.huber(x, x[:1], reduction="none"), [0, 0.5, 1.5, 2.5]),
+        (lambda x: jo.losses.squared_error(x, x[0], reduction="none"), [0, 1, 4, 9]),
+        (lambda x: jo.losses.squared_error(x[3], x[0]), 9),
+    ):
+        # A plan made for small values must not serve the large.
+        for shift in [0] * (1 if device.simulated else 10) + [offset]:
+            got = call(device.put(shift + steps.astype(offset.dtype)))
+            np.testing.assert_allclose(device.get(got), want)
 
 
 def test_missing_values_in_nullable_columns():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float, cast
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.indices import require_in_range
@@ -31,6 +31,7 @@ from jitops._core.loops.exponential_sums import LOG_TOTAL, scaled_softmax, top_a
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.index import Each
+from jitops._core.loops.long_integers import as_logits
 from jitops._core.loops.row_steps import row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import below, log_probability, log_total
@@ -188,7 +189,7 @@ def softmax_cross_entropy(
     """
     require_last_axis("predictions", predictions, minimum=1)
     batch, classes, check = predictions.shape[:-1], predictions.shape[-1], as_bool("check", check)
-    logits = as_float(predictions)
+    logits = as_logits(predictions, (-1,))
     if targets.shape == predictions.shape:
         if ignore_index is not None:
             raise ValueError("ignore_index must be None when targets holds probabilities")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from jitops._core.arrays.kinds import Array
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     EVERYWHERE,
 )
-from jitops._core.checks import as_finite, as_positive
+from jitops._core.checks import as_finite, as_positive, require_broadcast
+from jitops._core.loops.long_integers import moved_alike
 from jitops.autodiff.weighted import Loss, evaluate
 from jitops.losses import rules
 from jitops.losses.declarations import of_elements
@@ -19,6 +22,12 @@ _LOGISTIC = Loss(rules.logistic, rules.logistic_slopes)
 _POISSON = Loss(rules.poisson, rules.poisson_slopes)
 _HINGE = Loss(rules.hinge, rules.hinge_slopes)
 _SMOOTH_HINGE = Loss(rules.smooth_hinge, rules.smooth_hinge_slopes)
+
+
+def _of_errors(loss: Loss, predictions: Array, targets: Array, *rest: Any) -> Array:
+    """`evaluate` a loss that depends on the difference alone."""
+    require_broadcast("targets", targets.shape, predictions.shape)
+    return evaluate(loss, *moved_alike(predictions, targets), *rest)
 
 
 @op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
@@ -42,7 +51,7 @@ def squared_error(
     >>> jo.losses.squared_error([1.0, 5.0], [0.0, 2.0], weights=[3, 1])
     array(3.)
     """
-    return evaluate(_SQUARED_ERROR, predictions, targets, weights, reduction)
+    return _of_errors(_SQUARED_ERROR, predictions, targets, weights, reduction)
 
 
 @op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)
@@ -70,7 +79,7 @@ def huber(
     >>> jo.losses.huber([0.5, 3.0], 0.0, reduction="none")
     array([0.125, 2.5  ])
     """
-    return evaluate(_HUBER, predictions, targets, weights, reduction, as_positive("delta", delta))
+    return _of_errors(_HUBER, predictions, targets, weights, reduction, as_positive("delta", delta))
 
 
 @op("predictions", "targets", "weights", results=of_elements, autocast=EVERYWHERE)

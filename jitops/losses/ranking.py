@@ -15,6 +15,7 @@ from jitops._core.calls.results import (
     EVERYWHERE,
 )
 from jitops._core.checks import as_finite, one_of, require_last_axis, require_shape
+from jitops._core.loops.long_integers import as_logits
 from jitops._core.rules.scalar import sigmoid
 from jitops.autodiff.scans import exact_log_scan
 from jitops.autodiff.weighted import defused, reduce
@@ -142,7 +143,7 @@ def list_mle(
     require_shape("targets", targets, predictions.shape, "predictions")
     shape, order = predictions.shape, best_first(targets)
     lists = array_module(order).arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
-    scores = as_float(predictions)
+    scores = as_logits(predictions, (-1,))
     if is_recorded(scores):
         scores = defused(scores, weights, -math.inf)
     # No index is out of range, and this mode does not wait to find that out.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float, float_dtype
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.sorting import best_first, sortable
@@ -19,6 +19,7 @@ from jitops._core.calls.results import (
 from jitops._core.checks import as_bool, as_int, require_last_axis, require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
+from jitops._core.loops.long_integers import as_logits
 from jitops._core.rules.scalar import exp, expm1, log
 from jitops.autodiff.weighted import reduce
 from jitops.metrics.row_entropy import row_entropy
@@ -165,4 +166,4 @@ def entropy(logits: Array, normalize: bool = False) -> Array:
     require_last_axis("logits", logits, minimum=1)
     classes = logits.shape[-1]
     scale = math.log(classes) if as_bool("normalize", normalize) and classes > 1 else 1.0
-    return row_entropy(as_float(logits), scale=scale)
+    return row_entropy(as_logits(logits, (-1,)), scale=scale)

@@ -367,6 +367,8 @@ def segment_softmax(
     if slots.n > _SPARSE * slots.ids.size + _SPARSE**4:  # its tables need only the ids that occur
         slots.check()
         used = slots.redirected(np.where(slots.valid(), compact(slots)[1], -1), slots.ids.shape)
+    if may_round(data):
+        data = deviations(data, gather(_reduced(as_float(data), used, MAX, None), slots=used))
     result = softmax(as_float(data), slots=used)
     fill = as_element("fill_value", fill_value, result.dtype)
     return np.where(slots.per_item(slots.valid()), result, fill) if fill else result

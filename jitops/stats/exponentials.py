@@ -36,6 +36,7 @@ from jitops._core.loops.exponential_sums import (
 )
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
+from jitops._core.loops.long_integers import as_logits
 from jitops._core.loops.row_steps import row_map, row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import decay, log_probability, log_total
@@ -153,7 +154,8 @@ def softmax(x: Array, axis: Axes = -1) -> Array:
     >>> jo.softmax(np.array([1000.0, 1000.0, -np.inf]))
     array([0.5, 0.5, 0. ])
     """
-    return in_memory_order(_softmax, as_float(x), axes=as_axes(axis, x.ndim))
+    axes = as_axes(axis, x.ndim)
+    return in_memory_order(_softmax, as_logits(x, axes), axes=axes)
 
 
 @op("x", results=FLOATS, stacks=("x",), autocast=ON_CUDA)
@@ -174,7 +176,8 @@ def log_softmax(x: Array, axis: Axes = -1) -> Array:
     >>> jo.log_softmax(np.array([0.0, 900.0]))
     array([-900.,    0.])
     """
-    return in_memory_order(_log_softmax, as_float(x), axes=as_axes(axis, x.ndim))
+    axes = as_axes(axis, x.ndim)
+    return in_memory_order(_log_softmax, as_logits(x, axes), axes=axes)
 
 
 @op(

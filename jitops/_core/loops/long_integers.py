@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import ON_HOST, Array, detach
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
@@ -30,3 +31,18 @@ def deviations(x: Array, pivots: Array) -> Array:
 def near_zero(x: Array, axes: Shape) -> Array:
     """`x` less about each group's mean, if its integers need that; else `x` itself."""
     return deviations(x, detach(x).mean(axes, keepdims=True)) if may_round(x) else x
+
+
+def as_logits(x: Array, axes: Shape) -> Array:
+    """`x` as floats, less about each group's largest if its integers need that."""
+    if not may_round(x):
+        return as_float(x)
+    return deviations(x, detach(x).max(axes, keepdims=True).astype(np.float64))
+
+
+def moved_alike(x: Array, y: Array) -> tuple[Array, Array]:
+    """Both less about `y`, if they hold integers that need that. `y` broadcasts to `x`."""
+    if x.dtype.kind == "f" or y.dtype.kind == "f" or not (may_round(x) or may_round(y)):
+        return x, y
+    pivots = detach(y).astype(np.float64)
+    return deviations(x, pivots), deviations(y, pivots)
