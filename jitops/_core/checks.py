@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jitops._core.tracers import has_tangent, is_jax_tracer, is_tensor
+
 T = TypeVar("T")
 
 
@@ -31,8 +33,10 @@ def as_int(name: str, value: Any, *, minimum: int | None = None, maximum: int = 
 
 
 def item_of(value: Any) -> Any:
-    """The number in an array without axes, unless torch differentiates it; else `value` itself."""
+    """The number in an array without axes, unless torch or JAX follows it; else `value` itself."""
     if getattr(value, "shape", None) != () or getattr(value, "requires_grad", False):
+        return value
+    if is_jax_tracer(value) or (is_tensor(value) and has_tangent(value)):
         return value
     # An option gets no gradient, which a Variable's `float` objects to, and its `item` does not.
     return float(value) if getattr(value, "_source", None) else value.item()

@@ -18,10 +18,8 @@ from jitops._core.arrays.kinds import (
     TORCH,
     Array,
     detach,
-    in_dual_level,
     is_recorded,
 )
-from jitops._core.arrays.tracers import torch_transform
 from jitops._core.calls import widening
 from jitops._core.calls.boundary import Widened
 from jitops._core.calls.replay import (
@@ -32,6 +30,7 @@ from jitops._core.calls.replay import (
     with_arrays,
 )
 from jitops._core.calls.sketch import CheckFailed, Unrecordable, buffer_of, buffers_in
+from jitops._core.tracers import in_dual_level, torch_transform
 from jitops.autodiff.primitive import Primitive
 from jitops.autodiff.tape import Probe, backpropagate, reachable
 from jitops.autodiff.torch_bridge import Versions, has_hooks

@@ -21,12 +21,12 @@ from jitops._core.arrays.kinds import (
     is_ready,
     ready_on_gpu,
 )
-from jitops._core.arrays.tracers import is_compiling
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Boundary, Role
 from jitops._core.calls.declarations import Declaration
 from jitops._core.calls.results import Spec
 from jitops._core.jit.compile import built_once
+from jitops._core.tracers import is_compiling
 from jitops.autodiff.tape import Node, is_float
 from jitops.autodiff.variable import Variable, recording, traced
 

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.arrays.kinds import TORCH, Array, detach, has_tangent, in_dual_level, is_native
+from jitops._core.arrays.kinds import TORCH, Array, detach, is_native
 from jitops._core.arrays.layout import unexpanded
 from jitops._core.calls.boundary import Boundary
+from jitops._core.tracers import has_tangent, in_dual_level
 from jitops.autodiff.tangents import push_forward
 from jitops.autodiff.tape import Node, Probe, backpropagate, reachable, replay, unshared
 from jitops.autodiff.variable import Variable, recording, setting, source_of, traced

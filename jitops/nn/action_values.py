@@ -8,7 +8,6 @@ import numpy as np
 
 from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.arrays.tracers import is_compiling
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -18,6 +17,7 @@ from jitops._core.calls.results import (
 )
 from jitops._core.calls.transfer import as_follower
 from jitops._core.checks import require_broadcast, require_integers
+from jitops._core.tracers import is_compiling
 from jitops.nn.layers import promoted, shape_of
 from jitops.scatter import gather
 

@@ -11,10 +11,10 @@ import torch
 from jitops._core import tree
 from jitops._core.arrays.adoption import to_numpy
 from jitops._core.arrays.kinds import Array, device_of
-from jitops._core.arrays.tracers import torch_transform
 from jitops._core.calls.declarations import Declaration, Values
 from jitops._core.calls.staging import Framework, stage, staged_op
 from jitops._core.devices import CPU
+from jitops._core.tracers import torch_transform
 from jitops.torch.operators import apply, operator_of, specs_of, torch_dtype
 
 

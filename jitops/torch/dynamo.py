@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitops._core.arrays.tracers import needs_one_graph
 from jitops._core.calls.declarations import DECLARED, Declaration, Values
+from jitops._core.tracers import needs_one_graph
 from jitops._core.untraced import eagerly
 from jitops.torch import calls
 

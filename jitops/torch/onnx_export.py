@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from jitops._core import tree
-from jitops._core.arrays.tracers import torch_transform
 from jitops._core.calls.declarations import Declaration, Values
 from jitops._core.calls.staging import with_named
+from jitops._core.tracers import torch_transform
 from jitops.torch.calls import through_operator
 
 _SUFFIXES = {int: "i", bool: "i", float: "f", str: "s"}

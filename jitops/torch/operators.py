@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from jitops._core.arrays.kinds import has_tangent, in_dual_level
-from jitops._core.arrays.tracers import below_autograd, torch_transform
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.declarations import Declaration
 from jitops._core.calls.results import BFLOAT16, Count, Spec
 from jitops._core.calls.staging import require_declared
+from jitops._core.tracers import below_autograd, has_tangent, in_dual_level, torch_transform
 from jitops.autodiff.staged import Jvp, Staged, Vjp, batched, derive, parse, smooth
 
 Tensors = Sequence[torch.Tensor]

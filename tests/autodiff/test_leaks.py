@@ -54,6 +54,32 @@ def test_an_option_takes_no_gradient():
         jo.segment_sum([1.0], [1], fill_value=jo.Variable(np.array(2.0)))
 
 
+@pytest.mark.parametrize("route", ["dual", "torch.func.jvp", "jax.jvp", "jax.grad"])
+@pytest.mark.parametrize("name", ["delta", "eps", "fill_value"])
+def test_an_option_takes_no_tangent(route, name):
+    library = pytest.importorskip("jax" if "jax" in route else "torch")
+    array = library.numpy.array if "jax" in route else library.tensor
+    x, one = array([3.0, 1.0]), array(1.0)
+
+    def f(option):
+        if name == "fill_value":
+            return jo.segment_sum(x, array([0, 2]), 3, fill_value=option).sum()
+        return (
+            jo.layer_norm(x, eps=option)[0]
+            if name == "eps"
+            else jo.losses.huber(x, x * 0, delta=option)
+        )
+
+    with pytest.raises(TypeError, match=name):
+        if route == "dual":
+            with library.autograd.forward_ad.dual_level():
+                f(library.autograd.forward_ad.make_dual(one, one))
+        elif route == "jax.grad":
+            library.grad(f)(one)
+        else:
+            getattr(library, "func", library).jvp(f, (one,), (one,))
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Model:
     w: np.ndarray

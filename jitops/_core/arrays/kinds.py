@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy import ndarray  # a global is found in half the time of NumPy's attribute
 
-from jitops._core import devices
-from jitops._core.arrays import gpu_interop, tracers
+from jitops._core import devices, tracers
+from jitops._core.arrays import gpu_interop
 from jitops._core.devices import CPU
 from jitops._core.jit import driver
 
@@ -212,18 +212,6 @@ def _is_watched(x: Array) -> bool:
     return bool(x.requires_grad and sys.modules["torch"].is_grad_enabled())
 
 
-def in_dual_level() -> bool:
-    """Whether torch's tensors may have tangents. Asking a tensor takes ten times as long."""
-    return getattr(sys.modules["torch"].autograd.forward_ad, "_current_level", 0) >= 0
-
-
-def has_tangent(x: Array) -> bool:
-    """Whether `x`, a tensor or None, is one of torch's dual tensors."""
-    if not in_dual_level() or x is None or x.is_inference():
-        return False
-    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
-
-
 class _Torch(Replayed):
     foreign = True
 
@@ -305,7 +293,7 @@ class _Torch(Replayed):
         return gpu_interop.torch_stream(device)
 
     def needs_grad(self, x: Array) -> bool:
-        return _is_watched(x) or has_tangent(x)
+        return _is_watched(x) or tracers.has_tangent(x)
 
     def assign(self, x: Array, values: Array) -> None:
         x.copy_(self.wrap(values, x))

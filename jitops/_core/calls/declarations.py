@@ -11,8 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitops._core import tree
-from jitops._core.arrays import tracers
+from jitops._core import tracers, tree
 from jitops._core.untraced import eagerly
 
 Values = dict[str, Any]

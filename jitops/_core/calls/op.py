@@ -20,10 +20,8 @@ from jitops._core.arrays.kinds import (
     Traced,
     as_array,
     detach,
-    in_dual_level,
     is_cupy,
 )
-from jitops._core.arrays.tracers import is_compiling, torch_transform
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.declarations import Declaration
@@ -31,6 +29,7 @@ from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.host_plans import NumPyPlans
 from jitops._core.calls.replay import Plans
 from jitops._core.jit.threads import get_num_threads
+from jitops._core.tracers import in_dual_level, is_compiling, torch_transform
 
 F = TypeVar("F", bound=Callable[..., Any])
 

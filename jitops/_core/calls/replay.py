@@ -21,7 +21,6 @@ from jitops._core.arrays.kinds import (
     Replayed,
     detach,
     device_of,
-    in_dual_level,
 )
 from jitops._core.calls import host_plans, widening
 from jitops._core.calls.sketch import (
@@ -35,6 +34,7 @@ from jitops._core.calls.sketch import (
     place_buffers,
 )
 from jitops._core.jit.threads import get_num_threads
+from jitops._core.tracers import in_dual_level
 
 _LITERALS = frozenset({type(None), bool, int, str})
 _MOST_PLANS = 512  # for one op

@@ -31,6 +31,18 @@ def torch_transform() -> str | None:
     return None
 
 
+def in_dual_level() -> bool:
+    """Whether torch's tensors may have tangents. Asking a tensor takes ten times as long."""
+    return getattr(sys.modules["torch"].autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def has_tangent(x: Any) -> bool:
+    """Whether `x`, a tensor or None, is one of torch's dual tensors."""
+    if not in_dual_level() or x is None or x.is_inference():
+        return False
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
