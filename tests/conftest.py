@@ -86,9 +86,9 @@ def _recordings_stay_in_bounds(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _uncompiled(request, monkeypatch):
-    if request.node.get_closest_marker("uncompiled") and "JITOPS_TEST_CUDA" not in os.environ:
-        monkeypatch.setattr(gpu, "MODE", "python")
+def _compiled(request, monkeypatch):
+    if request.node.get_closest_marker("compiled") and gpu.MODE == "sample":
+        monkeypatch.setattr(gpu, "MODE", "ptx")
 
 
 @pytest.fixture

@@ -20,8 +20,6 @@ from tests.test_cases import (
     rows,
 )
 
-pytestmark = pytest.mark.uncompiled
-
 LONG = 3000  # a float16 sum of ones stops at 2048
 
 

@@ -7,6 +7,8 @@ import jitops as jo
 from jitops._core import tree
 from tests.cases import all_cases
 
+pytestmark = pytest.mark.compiled
+
 CASES = all_cases()
 TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 

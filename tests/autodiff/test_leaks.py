@@ -14,8 +14,6 @@ import pytest
 import jitops as jo
 from jitops._core.loops import sums
 
-pytestmark = pytest.mark.uncompiled
-
 
 @pytest.mark.parametrize("name", "iadd isub imul itruediv ifloordiv imod ipow imatmul".split())
 def test_augmented_assignment_to_a_parameter_warns(name):

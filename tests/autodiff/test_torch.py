@@ -11,7 +11,6 @@ from tests.autodiff.test_elementwise import softplus
 from tests.support import run_python
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.uncompiled
 
 
 @op("x", "w")

@@ -11,10 +11,7 @@ VALUES = "sum sum_labels mean variance standard_deviation minimum maximum median
 POSITIONS = ["minimum_position", "maximum_position", "center_of_mass"]
 INDICES = [None, 2, np.array([3, 0, 1, 3, -1]), [2, 1]]
 
-pytestmark = [
-    pytest.mark.uncompiled,
-    pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning:scipy"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning:scipy")
 
 
 def call(device, name, *args, **options):

@@ -11,8 +11,6 @@ from jitops._core import tree
 from jitops.compat import tf
 from tests.support import DATA
 
-pytestmark = pytest.mark.uncompiled
-
 RECORDED = json.loads((DATA / "tensorflow.json").read_text())["cases"]
 TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-11}
 

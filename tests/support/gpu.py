@@ -1,9 +1,9 @@
 """The `cuda` device of the tests: a real GPU if there is one, else the simulator.
 
-Without a GPU each launch still takes the real path as far as the driver: it is compiled, through
-the disk cache, to a cubin, and its arguments are packed. So every kernel is compiled for every
-dtype that a test gives it, unless that is marked ``uncompiled``. The simulator then rebuilds the
-arguments from the packed numbers.
+Without a GPU a launch can still take the real path as far as the driver: it is compiled, through
+the disk cache, to a cubin, and its arguments are packed. That takes a second, so by default it is
+done for the first signature of each kernel's source, and for every launch of a test that is marked
+``compiled``. The simulator then rebuilds the arguments from the numbers.
 """
 
 import functools
@@ -20,9 +20,10 @@ from jitops._core.jit import cache, cubins, cuda, signatures
 from jitops._core.jit.compile import key_of
 
 ARCHITECTURE = 90
-# "python" simulates and compiles nothing; "native" runs the compiled code (see native.py).
+# "ptx" compiles every launch and "python" none; "native" runs the compiled code (see native.py).
 # On a real GPU, "unpooled" gives each array its own allocation, whose ends a sanitizer can see.
-MODE = os.environ.get("JITOPS_TEST_CUDA", "ptx")
+MODE = os.environ.get("JITOPS_TEST_CUDA", "sample")
+sampled = {}  # the code of a kernel function -> the first program that ran it
 launched = {}  # kernel name -> the kernel and the signature of its latest launch
 launches = 0
 
@@ -98,12 +99,17 @@ class Simulated:
         cubin = cubins.cubin_of(function, self.signature, self.kernel.bounds, ARCHITECTURE)
         return signatures.packer(function.__name__, self.signature, cubin.parameters)
 
+    def is_compiled(self):
+        if MODE == "sample":
+            return sampled.setdefault(self.kernel.function.__code__, self) is self
+        return MODE != "python"
+
     def resident_blocks(self, threads):
         return 8 * devices.multiprocessors()
 
     def __call__(self, dimensions, stream, flat):
         grid, block = dimensions[:3], dimensions[3:]
-        packed = MODE != "python" and self.packer.pack(*flat)
+        packed = self.is_compiled() and self.packer.pack(*flat)
         assert np.prod(block) <= self.kernel.bounds[0], "the kernel needs max_threads"
         thread = MODE == "native" and _native().thread(self.kernel, self.signature, packed)
         with simulator().standing_in_for(cuda.cuda):

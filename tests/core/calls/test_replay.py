@@ -9,8 +9,6 @@ from jitops._core.calls import replay
 from jitops._core.calls.op import op
 from tests.test_cases import assert_matches, in_dtype, of_differentiated, on_arrays, rows
 
-pytestmark = pytest.mark.uncompiled
-
 
 @pytest.fixture
 def replays(monkeypatch):

@@ -10,6 +10,8 @@ from jitops._core.rules import scalar
 from jitops._core.rules.warp import team_reducer, thread_index, warp_prefix_sum
 from tests.support import gpu
 
+pytestmark = pytest.mark.compiled
+
 warp_sum, block_sum = team_reducer(scalar.plus, within_warp=True), team_reducer(scalar.plus)
 
 
