@@ -44,7 +44,9 @@ def item_of(value: Any) -> Any:
 
 def as_real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """`value` as a Python float in ``[low, high]``, which NaN never is."""
-    if type(value) is not float:
+    if type(value) is int:
+        value = float(value)
+    elif type(value) is not float:
         number = item_of(value)
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise TypeError(f"{name} must be a real number, got {value!r}")

@@ -61,7 +61,8 @@ def _sum_rule(
     g: Array, out: Array, x: Array, *, axis: tuple[int, ...], keepdims: bool, divisor: int = 1
 ) -> Array:
     share = cast(cast(g, f64) / divisor, x.dtype) if divisor > 1 else g
-    return np.broadcast_to(_kept(share, x, axis), x.shape)
+    share = _kept(share, x, axis)
+    return share if share.shape == x.shape else np.broadcast_to(share, x.shape)
 
 
 @primitive

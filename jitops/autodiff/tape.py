@@ -227,10 +227,12 @@ def _describe(x: Any) -> str:
 
 def _checked(node: Node, position: int, gradient: Any) -> Array:
     """Refuse a gradient that is not like its argument."""
-    if type(gradient) is Part:
+    x = node.args[position]
+    alike = type(gradient) is type(x) is np.ndarray
+    if type(gradient) is Part or (alike and (gradient.shape, gradient.dtype) == (x.shape, x.dtype)):
         return gradient
     gradient = as_array(gradient)
-    x, plain = as_array(node.args[position]), detach(gradient)
+    x, plain = as_array(x), detach(gradient)
     problem: tuple[type[Exception], str, str]
     if kind_of(plain) is not kind_of(x) or device_of(plain) != device_of(x):
         problem = TypeError, _describe(x), _describe(plain)

@@ -33,7 +33,7 @@ def _base_results(ratios: Spec, scales: Spec) -> Spec:
     return Spec((count, 4), float_dtype(ratios.dtype, scales.dtype))
 
 
-@op("ratios", "scales", results=_base_results)
+@op("ratios", "scales", cpu_plans=False, results=_base_results)
 def base_anchors(size: float, ratios: Array, scales: Array, *, offset: int = 0) -> Array:
     """The anchors of one cell: a box for each aspect ratio and scale, centred on the cell.
 
@@ -78,7 +78,7 @@ def _grid_results(base: Spec, height: Any, width: Any) -> Spec:
     return floats(base, (rows, 4))
 
 
-@op("base", results=_grid_results)
+@op("base", cpu_plans=False, results=_grid_results)
 def grid_anchors(
     base: Array, stride: float | tuple[float, float], height: int, width: int
 ) -> Array:

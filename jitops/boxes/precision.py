@@ -1,6 +1,7 @@
 """What depends on an argument's half precision, which an op's body sees only widened to float32.
 
-These decorators go around `op`. They read nothing but dtypes, so any tracer can follow them.
+These steps come before `op` has widened anything. They read nothing but dtypes, so any tracer
+can follow them.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ import math
 import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
+
+from jitops._core.calls.declarations import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,29 +60,15 @@ def _rounded(number: Any, half: str) -> Any:
     return nearest if abs(nearest) <= largest else nearest * math.inf
 
 
-def rounds(threshold: str, like: str) -> Callable[[F], F]:
-    """Round `threshold` to the half precision of the argument `like`, if it has it."""
+def rounds(threshold: str, like: str) -> Callable[[Values], Values]:
+    """An op's `prepare`: round `threshold` to the half precision of `like`, if it has it."""
 
-    def decorate(function: F) -> F:
-        parameters = inspect.signature(function).parameters
-        position, own = (list(parameters).index(name) for name in (like, threshold))
-        default = parameters[threshold].default
+    def rounding(values: Values) -> Values:
+        if values[threshold] is not None and (half := _half_of(values[like])):
+            values[threshold] = _rounded(values[threshold], half)
+        return values
 
-        @functools.wraps(function)
-        def rounding(*args: Any, **options: Any) -> Any:
-            number = args[own] if own < len(args) else options.get(threshold, default)
-            if number is not None:
-                values = args[position] if position < len(args) else options.get(like)
-                if (half := _half_of(values)) and number is not inspect.Parameter.empty:
-                    if own < len(args):
-                        args = (*args[:own], _rounded(number, half), *args[own + 1 :])
-                    else:
-                        options[threshold] = _rounded(number, half)
-            return function(*args, **options)
-
-        return cast(F, rounding)
-
-    return decorate
+    return rounding
 
 
 def promotes(function: F) -> F:
@@ -117,14 +106,10 @@ def _in_one_precision(arrays: Any) -> tuple[Any, str | None]:
     return [_widened(x) if _half_of(x) else x for x in arrays], None
 
 
-def across_models(function: F) -> F:
-    """`promotes` and `rounds` for an op whose first two arguments list boxes and scores."""
-
-    @functools.wraps(function)
-    def uniform(boxes_list: Any, scores_list: Any, *args: Any, **options: Any) -> Any:
-        scores_list, half = _in_one_precision(scores_list)
-        if half and "score_threshold" in options:
-            options["score_threshold"] = _rounded(options["score_threshold"], half)
-        return function(_in_one_precision(boxes_list)[0], scores_list, *args, **options)
-
-    return cast(F, uniform)
+def across_models(values: Values) -> Values:
+    """The `prepare` that does the work of `promotes` and `rounds` for lists of boxes and scores."""
+    values["boxes_list"] = _in_one_precision(values["boxes_list"])[0]
+    values["scores_list"], half = _in_one_precision(values["scores_list"])
+    if half:
+        values["score_threshold"] = _rounded(values["score_threshold"], half)
+    return values

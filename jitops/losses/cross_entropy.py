@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import cast
+from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.calls.indices import require_in_range
@@ -26,7 +26,7 @@ from jitops._core.checks import (
     require_last_axis,
 )
 from jitops._core.jit.compile import rule
-from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.elementwise import map_rule, sum_rule
 from jitops._core.loops.exponential_sums import LOG_TOTAL, scaled_softmax, top_and, top_and_total
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
@@ -35,7 +35,7 @@ from jitops._core.loops.long_integers import as_logits
 from jitops._core.loops.row_steps import row_sums
 from jitops._core.loops.rows import Rows
 from jitops._core.rules.exponentials import below, log_probability, log_total
-from jitops._core.rules.scalar import masked
+from jitops._core.rules.scalar import like, masked
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.weighted import defused, reduce
 from jitops.losses.declarations import of_rows
@@ -193,7 +193,7 @@ def softmax_cross_entropy(
     if targets.shape == predictions.shape:
         if ignore_index is not None:
             raise ValueError("ignore_index must be None when targets holds probabilities")
-        if check and targets.size and detach(targets).min() < 0:
+        if check and _any_negative(detach(targets)):
             shares = _counted(targets, weights, batch)
             refuse_where("targets", shares, shares < 0, "not be negative")
         each = _each_example(_of_probabilities, logits, cast(targets, logits.dtype))
@@ -214,6 +214,15 @@ def softmax_cross_entropy(
     if check and is_set(unknown):  # last, so that the GPU has all the work before the wait
         require_in_range("targets", _counted(ids, weights, batch), classes)
     return loss
+
+
+_is_negative = rule(lambda x: like(x, x < 0))
+
+
+def _any_negative(x: Array) -> bool:
+    """It waits for the GPU."""
+    x = as_float(x)
+    return is_set(sum_rule(_is_negative, x.shape, x.dtype, x, result=_INT64).reshape(1))
 
 
 def _each_example(function: Any, logits: Array, labels: Array) -> Array:

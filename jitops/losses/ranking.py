@@ -24,7 +24,7 @@ from jitops.losses.declarations import of_rows
 from jitops.scatter import gather
 
 
-@op("anchors", "positives", results=of_rows, autocast=EVERYWHERE)
+@op("anchors", "positives", cpu_plans=False, results=of_rows, autocast=EVERYWHERE)
 def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
     r"""The multi-class N-pair loss (Sohn, 2016): each anchor should pick its own positive.
 
@@ -59,7 +59,16 @@ def n_pair(anchors: Array, positives: Array, l2_reg: float = 0.0) -> Array:
     return as_array(loss)
 
 
-@op("anchor", "positive", "negative", "weights", rowwise=True, results=of_rows, autocast=EVERYWHERE)
+@op(
+    "anchor",
+    "positive",
+    "negative",
+    "weights",
+    rowwise=True,
+    cpu_plans=False,
+    results=of_rows,
+    autocast=EVERYWHERE,
+)
 def softmax_triplet(
     anchor: Array,
     positive: Array,
@@ -111,6 +120,7 @@ def _distance(a: Array, b: Array, *, p: int) -> Array:
     "weights",
     targets=Role.CONSTANT,
     rowwise=True,
+    cpu_plans=False,
     results=of_rows,
     autocast=EVERYWHERE,
 )
@@ -142,12 +152,14 @@ def list_mle(
     require_last_axis("predictions", predictions)
     require_shape("targets", targets, predictions.shape, "predictions")
     shape, order = predictions.shape, best_first(targets)
-    lists = array_module(order).arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    if order.size:
+        order += array_module(order).arange(0, order.size, shape[-1]).reshape(*shape[:-1], 1)
     scores = as_logits(predictions, (-1,))
     if is_recorded(scores):
-        scores = defused(scores, weights, -math.inf)
-    # No index is out of range, and this mode does not wait to find that out.
-    scores = gather(scores.reshape(lists.size, shape[-1]), (lists, order), mode="drop")
+        # No index is out of range, and this mode does not wait to find that out.
+        scores = gather(defused(scores, weights, -math.inf).reshape(order.size), order, mode="drop")
+    else:
+        scores = scores.reshape(order.size)[order]
     real = scores != -math.inf
     sums, residue = exact_log_scan(scores, axes=(len(shape) - 1,), reverse=True, exclusive=False)
     terms = np.where(real, sums - np.where(real, scores, 0) + residue, 0)

@@ -102,7 +102,13 @@ def _of_rows(first: Spec, /) -> Spec:
     return floats(first, first.shape[:-1])
 
 
-@op(scores=Role.CONSTANT, relevance=Role.CONSTANT, results=_of_rows, stacks=("scores", "relevance"))
+@op(
+    scores=Role.CONSTANT,
+    relevance=Role.CONSTANT,
+    cpu_plans=False,
+    results=_of_rows,
+    stacks=("scores", "relevance"),
+)
 def ndcg(scores: Array, relevance: Array, k: int | None = None) -> Array:
     r"""The normalized discounted cumulative gain of each list on the last axis.
 

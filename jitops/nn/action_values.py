@@ -22,7 +22,11 @@ from jitops.nn.layers import promoted, shape_of
 from jitops.scatter import gather
 
 
-@op(q_values=Role.CONSTANT, results=lambda q_values: Spec(q_values.shape[:1], np.int64))
+@op(
+    q_values=Role.CONSTANT,
+    cpu_plans=False,
+    results=lambda q_values: Spec(q_values.shape[:1], np.int64),
+)
 def _best(q_values: Array) -> Array:
     return q_values.argmax(1).astype(np.int64, copy=False)
 
@@ -30,6 +34,7 @@ def _best(q_values: Array) -> Array:
 @op(
     "q_values",
     actions=Role.CONSTANT,
+    cpu_plans=False,
     results=lambda q_values: Spec(q_values.shape[:1], q_values.dtype),
 )
 def _chosen(q_values: Array, actions: Array, mode: str) -> Array:
@@ -95,7 +100,14 @@ class DiscreteActionValue:
         return _difference(self.evaluate_actions(actions), self.max)
 
 
-@op("mu", low=Role.CONSTANT, high=Role.CONSTANT, nullable=("low", "high"), results=FLOATS)
+@op(
+    "mu",
+    low=Role.CONSTANT,
+    high=Role.CONSTANT,
+    nullable=("low", "high"),
+    cpu_plans=False,
+    results=FLOATS,
+)
 def _clipped(mu: Array, low: Array, high: Array) -> Array:
     best = as_float(mu).copy()
     for bound, beyond in ((low, np.less), (high, np.greater)):
@@ -110,6 +122,7 @@ def _clipped(mu: Array, low: Array, high: Array) -> Array:
     "mat",
     "v",
     "actions",
+    cpu_plans=False,
     results=lambda mu, mat, v: Spec(mu.shape[:1], float_dtype(mu.dtype, mat.dtype, v.dtype)),
 )
 def _quadratic(mu: Array, mat: Array, v: Array, actions: Array) -> Array:

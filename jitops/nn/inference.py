@@ -118,7 +118,7 @@ def _exit_results(logits: Spec, inputs: Spec) -> tuple[Spec, ...]:
     return *parts, Spec(logits.shape[:1], np.bool_)
 
 
-@op("logits", "inputs", narrow=("logits", "inputs", None), results=_exit_results)
+@op("logits", "inputs", narrow=("logits", "inputs", None), cpu_plans=False, results=_exit_results)
 def early_exit(logits: Array, inputs: Array, threshold: float) -> tuple[Array, Array, Array]:
     """Split a batch into the rows that a side classifier is sure of and those that must go on.
 

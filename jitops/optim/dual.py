@@ -220,7 +220,7 @@ def _row_terms(i: int, terms: Array, z: Array, table: Array, weights: Array, los
 _ARRAYS = ("features", "labels", "weights", "dual", "prior", "columns", "starts")
 
 
-@op(nullable=_ARRAYS[2:], **dict.fromkeys(_ARRAYS, Role.CONSTANT))  # type: ignore[arg-type]
+@op(nullable=_ARRAYS[2:], cpu_plans=False, **dict.fromkeys(_ARRAYS, Role.CONSTANT))  # type: ignore[arg-type]
 def _solve(
     features: Array,
     labels: Array,

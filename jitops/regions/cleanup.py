@@ -45,6 +45,7 @@ def _keep(labels: Array, axes: Any, choose: Callable[[Array, Array], Array]) -> 
 
 @op(
     labels=Role.CONSTANT,
+    cpu_plans=False,
     results=lambda labels: (Spec(labels.shape, np.int32), Spec([Count()], labels.dtype)),
 )
 def relabel(labels: Array) -> tuple[Array, Array]:
@@ -74,7 +75,7 @@ def relabel(labels: Array) -> tuple[Array, Array]:
     return paint(runs, numbers), runs.ids
 
 
-@op(labels=Role.CONSTANT, results=lambda labels: labels)
+@op(labels=Role.CONSTANT, cpu_plans=False, results=lambda labels: labels)
 def remove_small_regions(
     labels: Array, min_size: float, *, axes: int | Sequence[int] | None = None
 ) -> Array:
@@ -99,7 +100,7 @@ def remove_small_regions(
     return _keep(labels, axes, lambda sizes, _: sizes >= min_size)
 
 
-@op(labels=Role.CONSTANT, results=lambda labels: labels)
+@op(labels=Role.CONSTANT, cpu_plans=False, results=lambda labels: labels)
 def keep_largest_regions(
     labels: Array, k: int = 1, *, axes: int | Sequence[int] | None = None
 ) -> Array:
@@ -133,7 +134,7 @@ def keep_largest_regions(
     return _keep(labels, axes, largest)
 
 
-@op(labels=Role.CONSTANT, results=lambda labels: labels)
+@op(labels=Role.CONSTANT, cpu_plans=False, results=lambda labels: labels)
 def clear_border(
     labels: Array, *, axes: int | Sequence[int] | None = None, margin: int = 0
 ) -> Array:
@@ -175,7 +176,7 @@ def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...], max_size: floa
     return look_up(enclosed, parts, array_module(gaps).empty(gaps.shape, np.bool_))
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(mask=Role.CONSTANT, narrow=None, cpu_plans=False, results=as_mask)
 def fill_holes(
     mask: Array,
     *,

@@ -100,6 +100,7 @@ def _dtype_of(labels: Any, new: Any, default: Any) -> Any:
     old=Role.CONSTANT,
     new=Role.CONSTANT,
     narrow="new",
+    cpu_plans=False,
     results=lambda labels, new, default: Spec(labels.shape, _dtype_of(labels, new, default), True),
 )
 def _remap(labels: Array, old: Array, new: Array, *, default: Any) -> Array:
@@ -158,7 +159,7 @@ def remap(labels: Array, old: Array, new: Array, *, default: float | None = None
     return _remap(labels, exact_ids(old, "old"), exact_ids(new, "new"), default=default)
 
 
-@op(labels=Role.CONSTANT, ids=Role.CONSTANT, results=lambda labels: labels)
+@op(labels=Role.CONSTANT, ids=Role.CONSTANT, cpu_plans=False, results=lambda labels: labels)
 def _keep_labels(labels: Array, ids: Array, *, invert: bool) -> Array:
     labels, invert = check_labels(labels), as_bool("invert", invert)
     ids, _ = slots_of(dense(check_labels(ids, "ids")).ravel())

@@ -11,12 +11,13 @@ import numpy as np
 
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, as_array
-from jitops._core.calls.boundary import Role
+from jitops._core.calls.boundary import Role, is_plain
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     FLOATS,
 )
 from jitops._core.loops.elementwise import map_rule
+from jitops._core.tracers import is_compiling
 from jitops.schedules import rules
 
 _COST = 20  # a power or a cosine, in simple operations
@@ -34,7 +35,17 @@ class Schedule(abc.ABC):
             return self._at(step)
         if isinstance(step, float | np.floating | np.integer):
             return self._at(int(step) if isinstance(step, np.integer) else float(step))
+        if not is_compiling() and is_plain(step):  # no tracer needs the recipe
+            return self._values(step)
         return _evaluate(step, self._recipe())
+
+    def _values(self, step: Array) -> Array:
+        if step.dtype.kind == "b":
+            raise TypeError("step must hold integers or floats, got dtype bool")
+        if step.dtype == np.uint64:
+            step = as_array(np.minimum(step, 2**63 - 1))
+        wide = cast(step, np.float64 if step.dtype.kind == "f" else np.int64)
+        return cast(self._over(wide), float_dtype(step.dtype))
 
     @abc.abstractmethod
     def _at(self, step: float) -> float: ...
@@ -54,14 +65,9 @@ def from_recipe(name: str, *parts: Any) -> Schedule:
     return Formula(getattr(rules, name), parts)
 
 
-@op(step=Role.CONSTANT, results=FLOATS, stacks=("step",))
+@op(step=Role.CONSTANT, cpu_plans=False, results=FLOATS, stacks=("step",))
 def _evaluate(step: Array, recipe: tuple[Any, ...]) -> Array:
-    if step.dtype.kind == "b":
-        raise TypeError("step must hold integers or floats, got dtype bool")
-    if step.dtype == np.uint64:
-        step = as_array(np.minimum(step, 2**63 - 1))
-    wide = cast(step, np.float64 if step.dtype.kind == "f" else np.int64)
-    return cast(from_recipe(*recipe)._over(wide), float_dtype(step.dtype))
+    return from_recipe(*recipe)._values(step)
 
 
 class _Frozen(Schedule):

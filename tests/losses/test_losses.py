@@ -157,3 +157,14 @@ X = np.zeros((2, 3))
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("other", [0.5, np.nan])
+def test_a_negative_probability_is_refused_after_many_good_calls_and_beside_nan(device, other):
+    logits = device.put(np.zeros((2, 2), np.float32))
+    good, bad = (np.float32([[other, 0.5], [last, 0.5]]) for last in (0.5, -0.5))
+    for _ in range(12):
+        each = losses.softmax_cross_entropy(logits, device.put(good), reduction="none")
+    assert float(each[1]) == pytest.approx(np.log(2))
+    with pytest.raises(ValueError, match=r"targets must not be negative, got -0.5 at \(1, 0\)"):
+        losses.softmax_cross_entropy(logits, device.put(bad), reduction="none")

@@ -16,6 +16,7 @@ from jitops._core.arrays.kinds import NOT_ARRAYS, TORCH, Array, kind_of, require
 from jitops._core.arrays.unloaded import before_loading, is_lazy, is_stored
 
 _UNWRAPPED = NOT_ARRAYS | {list, tuple, np.ndarray}
+_NUMBERS = frozenset({bool, int, float, np.int64, np.uint64, np.float32, np.float64})
 _EXACT = 2**53  # float64 holds every integer up to here
 
 
@@ -29,6 +30,8 @@ class WrittenOut:
 
 def to_numpy(value: Any, name: str = "an argument", op: str = "") -> np.ndarray:
     """`name` and `op` are for what is said about a `value` that is not in memory."""
+    if type(value) in _NUMBERS or (type(value) is list and _NUMBERS.issuperset(map(type, value))):
+        return np.asarray(value)
     if type(value) not in NOT_ARRAYS:
         before_loading(value, name, op)
     try:

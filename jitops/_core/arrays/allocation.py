@@ -35,11 +35,11 @@ def empty(like: Array, shape: tuple[int, ...], dtype: Any, what: str = "the resu
     """An uninitialised array on the device of `like`, for a result whose size the caller chose."""
     if math.prod(shape) > SURE_TO_FIT:
         require_memory(what, shape, dtype, like)
-    return array_module(like).empty(shape, dtype)
+    return (np if type(like) is np.ndarray else array_module(like)).empty(shape, dtype)
 
 
 def filled(like: Array, shape: tuple[int, ...], value: Any, dtype: Any) -> Array:
     """A small array of `value` on the device of `like`, in a quarter of the time of ``full``."""
-    array = array_module(like).empty(shape, dtype)
+    array = (np if type(like) is np.ndarray else array_module(like)).empty(shape, dtype)
     array.fill(value)
     return array

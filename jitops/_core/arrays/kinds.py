@@ -495,4 +495,6 @@ def is_recorded(*arrays: Array) -> bool:
 
     It then has to be composed of ops with rules of their own, in place of its fused kernel.
     """
-    return any(isinstance(x, Traced) for x in arrays)
+    return not READY_ON_HOST.issuperset(map(type, arrays)) and any(
+        isinstance(x, Traced) for x in arrays
+    )

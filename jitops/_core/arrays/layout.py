@@ -9,6 +9,8 @@ from numpy import ndarray
 
 from jitops._core.arrays.kinds import Array, device_of, is_cupy
 
+_CHEAP_TO_COPY = 1 << 14  # bytes, which take less time than making a `_Writable`
+
 
 class _Writable:
     """Presents a read-only array as writable, to kernels that only read it."""
@@ -19,7 +21,7 @@ class _Writable:
 
 
 def dense(x: Array, dtype: Any = None) -> Array:
-    """`x` as a kernel input: C-contiguous, aligned and of `dtype`. It is copied only if need be.
+    """`x` as a kernel input: C-contiguous, aligned and of `dtype`. It may be `x` or a copy.
 
     Numba would compile a read-only array separately, so the result always claims to be writable.
     Never write to it or return it.
@@ -30,7 +32,7 @@ def dense(x: Array, dtype: Any = None) -> Array:
     if dtype is None or x.dtype == dtype:
         if flags.carray:
             return x
-        if flags.c_contiguous and flags.aligned and x.size:
+        if flags.c_contiguous and flags.aligned and x.nbytes > _CHEAP_TO_COPY:
             return np.asarray(_Writable(x))
     return np.array(x, dtype=dtype, order="C")
 

@@ -32,7 +32,8 @@ def generator(rng: Any) -> np.random.Generator:
 
 def new_key(rng: Any, like: Array = None) -> np.uint64:
     """The next 64 bits of `rng`, anything that `generator` takes, for an op on `like`."""
-    if not isinstance(rng, numbers.Integral):  # a seed gives the same draw at every call anyway
+    # A seed gives the same draw at every call anyway.
+    if type(like) is not np.ndarray and not isinstance(rng, numbers.Integral):
         refuse_capture("this random draw", device_of(like))
     rng = generator(rng)
     if type(bits := rng.bit_generator) is np.random.PCG64:  # others' raw words may be shorter

@@ -16,4 +16,6 @@ def sortable(x: Array) -> Array:
 def best_first(x: Array) -> Array:
     """The indices that sort the last axis downwards. Ties keep their order, and NaN comes last."""
     reverse = 0 - x if x.dtype.kind == "f" else ~x  # negating an integer could overflow
+    if type(reverse) is ndarray:
+        return reverse.argsort(-1, "stable")
     return np.argsort(sortable(detach(reverse)), axis=-1, kind="stable")

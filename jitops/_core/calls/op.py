@@ -24,7 +24,7 @@ from jitops._core.arrays.kinds import (
 )
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
-from jitops._core.calls.declarations import Declaration
+from jitops._core.calls.declarations import Declaration, Values
 from jitops._core.calls.dimensions import by_name
 from jitops._core.calls.host_plans import NumPyPlans
 from jitops._core.calls.replay import Plans
@@ -37,22 +37,12 @@ _FIRST: Any = object()
 _CONSTANT, _NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
     int, (Role.CONSTANT, Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
 )
-
-
-def _is_several(value: Any, role: int) -> bool:
-    return bool(
-        (role & _TUPLE and isinstance(value, tuple))
-        or (role & _SEQUENCE and isinstance(value, list | tuple))
-    )
-
-
-def _each(name: str, values: Any) -> list[tuple[str, Any]]:
-    return [(f"{name}[{i}]", item) for i, item in enumerate(values)]
+_SEVERAL, _SEQUENCES = _TUPLE | _SEQUENCE, (list, tuple)
 
 
 def _passes(value: Any, role: int) -> bool:
     """Whether `value` is a number, or a tuple of plain arrays, that its role lets through."""
-    if type(value) is not tuple or not role & (_TUPLE | _SEQUENCE):
+    if type(value) is not tuple or not role & _SEVERAL:
         return bool(role & _NUMBER) and type(value) in (bool, int, float)
     for item in value:
         if not (is_plain(item) or _passes(item, role & _NUMBER)):
@@ -92,7 +82,8 @@ class _Crossing:
         names = sorted(roles, key=list(parameters).index)
         self.roles = {name: int(roles[name]) for name in names}
         self.nullable = {*nullable, *(name for name in names if parameters[name].default is None)}
-        self.narrow = names[0] if narrow is _FIRST else narrow
+        self.name, self.first = function.__name__.lstrip("_"), names[0]
+        self.narrow = self.first if narrow is _FIRST else narrow
         self.writes = max(self.roles.values()) >= _OUT
         self.numpy_plans = NumPyPlans(self._by_position)
         # A plan would freeze a random op's draw.
@@ -103,6 +94,8 @@ class _Crossing:
     def route(self, values: dict[str, Any]) -> Any:
         """`values` holds every argument by name."""
         try:
+            if type(values[self.first]) in (ndarray, list):  # which neither short cut takes
+                return self.call(values)
             if self.plans and (result := self.plans.run(tuple(values.values()))) is not None:
                 return result
             return self.function(**values) if self._needs_no_boundary(values) else self.call(values)
@@ -128,15 +121,19 @@ class _Crossing:
         return device is not None
 
     def call(self, values: dict[str, Any]) -> Any:
-        op = self.function.__name__.lstrip("_")
-        values, arguments = by_name(values, self.roles, op, rowwise=self.rowwise), []
+        values = by_name(values, self.roles, self.name, rowwise=self.rowwise)
+        arguments, several = [], {}
         for name, role in self.roles.items():
             value = values[name]
-            arguments += _each(name, value) if _is_several(value, role) else [(name, value)]
+            if role & _SEVERAL and isinstance(value, _SEQUENCES if role & _SEQUENCE else tuple):
+                several[name] = [(f"{name}[{i}]", item) for i, item in enumerate(value)]
+                arguments += several[name]
+            elif value is not None or name not in self.nullable:
+                arguments.append((name, value))
         for name, value in arguments:
-            if value is None and name not in self.nullable:
+            if value is None:
                 raise TypeError(f"{name} must be an array, got None")
-        with Boundary(arguments, op) as boundary:
+        with Boundary(arguments, self.name) as boundary:
             written = None
             for name, role in self.roles.items():
                 if (value := values[name]) is None:
@@ -144,8 +141,8 @@ class _Crossing:
                 if role & _OUT or (role & _INPLACE and values["inplace"]):
                     written = name
                     values[name] = boundary.take_written(name, value, role)
-                elif _is_several(value, role):
-                    values[name] = tuple([boundary.take(*x, role) for x in _each(name, value)])
+                elif name in several:
+                    values[name] = tuple([boundary.take(*x, role) for x in several[name]])
                     if f"{name}[0]" in boundary.halves:
                         boundary.halves[name] = boundary.halves[f"{name}[0]"]
                 else:
@@ -163,14 +160,14 @@ class _Crossing:
 _WRAPPER = """
 def public({parameters}):
     if "torch._dynamo" in _modules and _is_compiling():  # it takes NumPy's arrays for its own
-        return _enter({{{named}}}){planned}
+        return {enter}{planned}
     if {all_plain}:
         _result = _function({passed})
 {noted}        return _result{viewed}
-    return _enter({{{named}}})
+    return {enter}
 """
 _PLANNED = """
-    if _type({first}) is _ndarray:
+    if _type({first}) is _ndarray{single}:
         try:
             _replay = _find(_key := (_threads(), {key}), _missing)
         except TypeError:  # an option that cannot be hashed
@@ -187,15 +184,18 @@ _VIEWED = """
         try:
             _views = {views},
         except (TypeError, RuntimeError):  # the boundary converts it, or says why not
-            return _enter({{{named}}})
+            return {enter}
         {arrays}, = _views
         return _as_tensors(_public({passed}))"""
 
 
 def _viewed(crossing: _Crossing, **calls: str) -> str:
-    names = list(crossing.roles)
+    if any(role & _INPLACE for role in crossing.roles.values()):
+        return ""
+    names = [name for name, role in crossing.roles.items() if role < _OUT]
     optional = crossing.nullable & {*names[1:]}
     tests = [f"({f'{x} is None or ' * (x in optional)}{_VIEWABLE.format(x)})" for x in names]
+    tests += [f"{x} is None" for x in crossing.roles if x not in names]
     views = [f"{f'None if {x} is None else ' * (x in optional)}{x}.numpy()" for x in names]
     listed = {"views": ", ".join(views), "arrays": ", ".join(names)}
     return _VIEWED.format(all_viewable=" and ".join(tests), **listed, **calls)
@@ -216,15 +216,17 @@ def _planned(crossing: _Crossing) -> str:
         return f"({array}) if _type({name}) is _ndarray else {name} is None or _number({name})"
 
     names = list(crossing.parameters)
-    first, keys = next(iter(crossing.roles)), ", ".join(map(key, names))
-    return _PLANNED.format(first=first, key=keys, values=", ".join(names))
+    first, keys = crossing.first, ", ".join(map(key, names))
+    several = [name for name, role in crossing.roles.items() if role & _SEVERAL]
+    single = "".join(f" and _type({name}) is not tuple" for name in several)
+    return _PLANNED.format(first=first, single=single, key=keys, values=", ".join(names))
 
 
 def _plain_test(name: str, crossing: _Crossing) -> str:
     role = crossing.roles[name]
     array = f"{name}.dtype in _PLAIN" + f" and {name}.flags.carray" * (role >= _OUT)
     others = [f"{name} is None"] if name in crossing.nullable else []
-    if role & (_NUMBER | _TUPLE | _SEQUENCE):
+    if role & (_NUMBER | _SEVERAL):
         others.append(f"_passes({name}, {role})")
     if not (role & _CONSTANT or crossing.writes):
         others.append(f"_holds_plain({name})")
@@ -237,20 +239,21 @@ def _compiled(source: str) -> CodeType:
     return cast(CodeType, compile(source, f"{__file__}:wrapper", "exec").co_consts[0])
 
 
-def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
+def _wrapper(crossing: _Crossing, declaration: Declaration, prepare: Any) -> Any:
     function, parameters = crossing.function, crossing.parameters.values()
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     rest = [f"**{p.name}" for p in parameters if p.kind is p.VAR_KEYWORD]
+    named = ", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest])
     calls = {
         "passed": ", ".join([*positional, *(f"{name}={name}" for name in keywords), *rest]),
-        "named": ", ".join([*(f"{name!r}: {name}" for name in positional + keywords), *rest]),
+        "enter": f"_enter(_prepare({{{named}}}))" if prepare else f"_enter({{{named}}})",
     }
     source = _WRAPPER.format(
         parameters=", ".join([*positional, *"*" * bool(keywords), *keywords, *rest]),
         planned=_planned(crossing) if crossing.plans and crossing.cpu_plans and not rest else "",
         all_plain=" and ".join(_plain_test(name, crossing) for name in crossing.roles),
-        viewed="" if crossing.writes else _viewed(crossing, **calls),
+        viewed=_viewed(crossing, **calls),
         noted="".join(
             f"        if {name + ' is not None' if role & _OUT else 'inplace'}: _note({name})\n"
             for name, role in crossing.roles.items()
@@ -262,6 +265,7 @@ def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
         "__builtins__": builtins,  # torch.compile expects every function's globals to have it
         "_function": function,
         "_enter": declaration.enter,
+        "_prepare": prepare,
         "_modules": sys.modules,
         "_is_compiling": is_compiling,
         "_find": crossing.numpy_plans.get,
@@ -281,8 +285,8 @@ def _wrapper(crossing: _Crossing, declaration: Declaration) -> Any:
         "_in_dual_level": in_dual_level,
         "_as_tensors": _as_tensors,
     }
-    named = _compiled(source).replace(co_name=function.__name__)
-    public = namespace["_public"] = FunctionType(named, namespace, None, function.__defaults__)
+    code = _compiled(source).replace(co_name=function.__name__)
+    public = namespace["_public"] = FunctionType(code, namespace, None, function.__defaults__)
     public.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(public, function)
 
@@ -293,6 +297,7 @@ def op(
     nullable: tuple[str, ...] = (),
     rowwise: bool = False,
     cpu_plans: bool = True,
+    prepare: Callable[[Values], Values] | None = None,
     results: Callable[..., Any] | None = None,
     stacks: tuple[str, ...] = (),
     autocast: tuple[str, ...] = (),
@@ -306,20 +311,23 @@ def op(
     results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
     the first array argument. An argument may be None if that is its default or it is `nullable`.
     `rowwise` is explained at `by_name`. An op whose CPU variant reads its data, and so cannot be
-    replayed, saves the search for a plan with ``cpu_plans=False``.
+    replayed, saves the search for a plan with ``cpu_plans=False``. `prepare` may change the
+    arguments by name, as the caller gave them, of any call whose arrays need converting. It is
+    for what depends on half precision, and rules out plans on NumPy arrays.
 
     The other options are for torch's and JAX's transforms: see "Declaring results" in the manual.
     """
 
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
-        crossing.rowwise, crossing.cpu_plans = rowwise, cpu_plans
+        crossing.rowwise, crossing.cpu_plans = rowwise, cpu_plans and prepare is None
         defaults = {
             name: p.default
             for name, p in crossing.parameters.items()
             if p.kind is not p.VAR_KEYWORD
         }
         known = function, crossing.route, crossing.roles, crossing.narrow, defaults
-        return cast(F, _wrapper(crossing, Declaration(*known, results, stacks, autocast, onnx)))
+        declaration = Declaration(*known, results, stacks, autocast, onnx)
+        return cast(F, _wrapper(crossing, declaration, prepare))
 
     return decorate

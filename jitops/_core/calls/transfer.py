@@ -40,9 +40,11 @@ def after_reading(words: Array, finish: Callable[..., Any], *arrays: Array) -> A
 
     As an op's last step this can be replayed. `finish` may then be given tensors.
     """
+    if type(words) is np.ndarray:
+        return finish(*arrays, words.tolist())
     if isinstance(words, Sketch):
         return words.read_for(finish, arrays)
-    return finish(*arrays, driver.read(words) if kind_of(words) is CUPY else words.tolist())
+    return finish(*arrays, driver.read(words))
 
 
 def as_follower(value: Any) -> Any:

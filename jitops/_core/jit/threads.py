@@ -75,7 +75,7 @@ if hasattr(os, "register_at_fork"):
 
 def _is_loading_data() -> bool:
     """Whether this is a worker of torch's DataLoader, whose siblings fill the other cores."""
-    ask = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    ask = getattr(sys.modules["torch.utils.data"], "get_worker_info", None)
     return ask is not None and ask() is not None
 
 
@@ -98,7 +98,7 @@ def get_num_threads() -> int:
         return _chosen
     if _default is None:
         _default = usable_cores()
-    return 1 if _is_loading_data() else _default
+    return 1 if "torch.utils.data" in sys.modules and _is_loading_data() else _default
 
 
 def set_num_threads(n: int) -> None:

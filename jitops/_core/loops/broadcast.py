@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array, kind_of
+from jitops._core.arrays.kinds import NOT_ARRAYS, Array, kind_of
 from jitops._core.arrays.layout import dense, unexpanded
 from jitops._core.jit.compile import rule
 
@@ -29,7 +29,7 @@ def flatten(operands: Sequence[Any]) -> tuple[Array, list[Any], tuple[Shape | No
     for k, x in enumerate(operands):
         if type(x) is ndarray and x.flags.carray:
             like, flat[k], shape = x, x.ravel(), x.shape
-        elif kind_of(x) is None:
+        elif type(x) in NOT_ARRAYS or kind_of(x) is None:
             shape = None
         else:
             like = unexpanded(x)

@@ -208,5 +208,8 @@ def apply(
         kind = "batch axes" if pairwise else "rows"
         shapes = {f"the {kind} of {k}": x.shape[:own] for k, x in zip(names, (a, b), strict=True)}
         batch = common_shape(**shapes)
-        a, b = (np.broadcast_to(x, batch + x.shape[own:]) for x in (a, b))
+        a, b = (
+            x if x.shape[:own] == batch else np.broadcast_to(x, batch + x.shape[own:])
+            for x in (a, b)
+        )
     return _apply(a, b, formula=formula, options=options, pairwise=pairwise)

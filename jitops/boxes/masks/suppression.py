@@ -133,11 +133,11 @@ def _select_cuda(scores: Array, floor: float, limit: int, *test: Any) -> Array:
     return after_reading(state, trimmed, kept)
 
 
-@rounds("score_threshold", like="scores")
 @op(
     masks=MASKS,
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
+    prepare=rounds("score_threshold", like="scores"),
     results=lambda: Spec([Count()], np.int64),
 )
 def mask_nms(

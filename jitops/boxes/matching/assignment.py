@@ -49,8 +49,7 @@ def _pair_results(cost: Spec, max_cost: Any) -> tuple[Spec, Spec]:
     return Spec((*cost.shape[:-2], count), np.int64), Spec((*cost.shape[:-2], count), np.int64)
 
 
-@rounds("max_cost", like="cost")
-@op(cost=Role.CONSTANT, results=_pair_results)
+@op(cost=Role.CONSTANT, prepare=rounds("max_cost", like="cost"), results=_pair_results)
 def linear_assignment(
     cost: Array, *, maximize: bool = False, max_cost: float | None = None
 ) -> tuple[Array, Array]:

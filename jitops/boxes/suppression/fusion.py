@@ -80,12 +80,12 @@ def _fused_results(boxes_list: Any, scores_list: Any, classes_list: Any) -> tupl
     )
 
 
-@across_models
 @op(
     boxes_list=_LISTS,
     scores_list=_LISTS,
     classes_list=_LISTS,
     narrow=("boxes_list", "scores_list"),
+    prepare=across_models,
     results=_fused_results,
 )
 def fuse_boxes(
@@ -162,7 +162,8 @@ def fuse_boxes(
     edges[:: len(order)], edges[1:-1] = True, labels[1:] != labels[:-1]
     table = xp.zeros((len(order), COLUMNS))
     listed = dense(boxes.take(order, 0), np.float64)
-    merits = np.stack([weighted[order], scores[order].astype(np.float64)], 1)
+    merits = xp.empty((len(order), 2))
+    merits[:, 0], merits[:, 1] = weighted[order], scores[order]
     cluster(listed, merits, edges.nonzero()[0], threshold, table)
 
     table = table.take(table[:, MEMBERS].nonzero()[0], 0)

@@ -114,12 +114,11 @@ def _nms(
     return select(boxes, scores, groups, floor, test, as_limit(max_output))
 
 
-@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
     nullable=("scores",),
-    cpu_plans=False,
+    prepare=rounds("score_threshold", like="scores"),
     results=kept_indices,
     onnx=onnx_form.greedy,
 )
@@ -184,13 +183,12 @@ def nms(
     return _nms(boxes, scores, None, test, score_threshold, max_output)
 
 
-@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     nullable=("scores",),
-    cpu_plans=False,
+    prepare=rounds("score_threshold", like="scores"),
     results=kept_indices,
     onnx=onnx_form.greedy,
 )
@@ -233,13 +231,12 @@ def batched_nms(
     return _nms(boxes, scores, groups, test, score_threshold, max_output)
 
 
-@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     nullable=("scores",),
-    cpu_plans=False,
+    prepare=rounds("score_threshold", like="scores"),
     results=kept_indices,
 )
 def rotated_nms(

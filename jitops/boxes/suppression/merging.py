@@ -79,6 +79,7 @@ def _merged_results(boxes: Spec, scores: Spec) -> tuple[Spec, ...]:
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     narrow=("boxes", "scores"),
+    cpu_plans=False,
     results=_merged_results,
 )
 def merge_boxes(

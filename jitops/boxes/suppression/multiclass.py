@@ -204,8 +204,13 @@ def _padded_results(boxes: Spec, scores: Spec, max_output: Any) -> tuple[Spec, .
     return floats(boxes, (*shape, 4)), floats(scores, shape), *integers
 
 
-@rounds("score_threshold", like="scores")
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, narrow=("boxes", "scores"), results=_padded_results)
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    narrow=("boxes", "scores"),
+    prepare=rounds("score_threshold", like="scores"),
+    results=_padded_results,
+)
 def multiclass_nms(
     boxes: Array,
     scores: Array,

@@ -25,12 +25,12 @@ from jitops.boxes.suppression.kernels.criterion import criterion
 from jitops.boxes.suppression.kernels.soft_kernels import soften
 
 
-@rounds("score_threshold", like="scores")
 @op(
     boxes=Role.CONSTANT,
     scores=Role.CONSTANT,
     groups=Role.CONSTANT,
     narrow="scores",
+    prepare=rounds("score_threshold", like="scores"),
     results=lambda scores: (kept := kept_indices(), floats(scores, kept.shape)),
 )
 def soft_nms(

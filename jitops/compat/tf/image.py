@@ -20,8 +20,12 @@ from jitops.boxes.precision import rounds
 __all__ = ["non_max_suppression"]
 
 
-@rounds("score_threshold", like="scores")
-@op(boxes=Role.CONSTANT, scores=Role.CONSTANT, results=lambda: Spec(kept_indices().shape, np.int32))
+@op(
+    boxes=Role.CONSTANT,
+    scores=Role.CONSTANT,
+    prepare=rounds("score_threshold", like="scores"),
+    results=lambda: Spec(kept_indices().shape, np.int32),
+)
 def non_max_suppression(
     boxes: Array,
     scores: Array,

@@ -98,8 +98,12 @@ def _large_in_onnx(graph: Any, boxes: Array, min_size: float) -> Array:
     return (large[:, 0] & large[:, 1]).nonzero()[:, 0]
 
 
-@rounds("min_size", like="boxes")
-@op(boxes=Role.CONSTANT, results=lambda: Spec([Count()], np.int64), onnx=_large_in_onnx)
+@op(
+    boxes=Role.CONSTANT,
+    prepare=rounds("min_size", like="boxes"),
+    results=lambda: Spec([Count()], np.int64),
+    onnx=_large_in_onnx,
+)
 def remove_small_boxes(boxes: Array, min_size: float) -> Array:
     """The indices of the boxes whose sides are both at least `min_size`."""
     x1, y1, x2, y2 = columns_of(as_box_list("boxes", _first_four(boxes)))

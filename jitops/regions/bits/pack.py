@@ -32,6 +32,7 @@ from jitops.regions.bits.planes import (
 from jitops.regions.bits.simd_cpu import differ, differ_from
 from jitops.regions.bits.source import A_VALUE, NOTHING, Source, is_foreground
 
+_WORD, _INDEX = np.dtype(U), np.dtype(I64)  # NumPy allocates sooner by a dtype than by a type
 BLOCK_SHIFT = BLOCK.bit_length() - 1
 
 
@@ -101,9 +102,13 @@ def pack(
 
 
 @kernel
-def _pack_each(lo: int, hi: int, edges: Any, *args: Any) -> None:
+def _pack_each(lo: int, hi: int, edges: Any, planes: Any, *args: Any) -> None:
+    words, parts = len(planes) - 1, len(edges) - 1
+    if lo == 0:
+        edges[0, 0] = edges[0, 1] = 0
     for k in range(lo, hi):
-        edges[k + 1, 1] = pack(edges[k, 0], edges[k + 1, 0], *args)
+        end = edges[k + 1, 0] = words * (k + 1) // parts
+        edges[k + 1, 1] = pack(words * k // parts, end, planes, *args)
 
 
 def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -113,13 +118,11 @@ def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, np.nd
     """
     size = source[0].size
     words = (size + 63) >> 6
-    planes, parts = np.empty((words + 1, 4), U), min(threads_for(size), words) or 1
-    edges = np.zeros((parts + 1, 2), I64)
-    if parts == 1:
-        edges[1, 0] = words
-        _pack_each(0, 1, edges, planes, *source, *how)
+    planes = np.empty((words + 1, 4), _WORD)
+    if (parts := threads_for(size)) == 1:
+        _pack_each(0, 1, edges := np.empty((2, 2), _INDEX), planes, *source, *how)
     else:
-        edges[:, 0] = [words * k // parts for k in range(parts + 1)]
+        edges = np.empty((min(parts, words) + 1, 2), _INDEX)
         in_strips(_pack_each, edges, planes, *source, *how)
         edges[:, 1] = edges[:, 1].cumsum()
     return planes, edges

@@ -55,6 +55,7 @@ def _coding_of(dtype: np.dtype[Any]) -> tuple[tuple[int, bool], int]:
     markers=Role.CONSTANT,
     mask=Role.CONSTANT,
     narrow=None,
+    cpu_plans=False,
     results=lambda markers: markers,
 )
 def watershed(

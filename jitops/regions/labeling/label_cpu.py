@@ -45,6 +45,7 @@ from jitops.regions.labeling.numbering import dtype_for
 from jitops.regions.labeling.reorder import reorder
 
 NARROW_LIMIT = 2**32 - 16  # runs and positions below it are kept in 32 bits
+_LABEL, _COUNT = np.dtype(np.int32), np.dtype(np.int64)
 _CHUNK = 256  # words that all links visit in turn, while their runs are in the cache
 _OVERREAD = 9  # entries after the last run that `paint_eight` may load
 
@@ -226,7 +227,7 @@ def _label_alone(
 
 
 def _index_dtype(highest: int) -> Any:
-    return np.uint32 if highest < NARROW_LIMIT else np.uint64
+    return UNSIGNED[4 if highest < NARROW_LIMIT else 8]
 
 
 def label_stack(
@@ -245,12 +246,12 @@ def label_stack(
     images, row, comb, joins_rows, bridges, links = plan
     how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
     planes, strips = pack_strips(source, how)
-    values, runs, counts = source[0], strips.item(-1), np.empty(images, np.int64)
+    values, runs, counts = source[0], strips.item(-1), np.empty(images, _COUNT)
     size = values.size
     table = np.empty(runs + _OVERREAD, _index_dtype(runs))
     forest = (planes, table, row, links, values if by_value else None)
     if len(strips) == 2 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
-        out = np.empty(size, np.int32)
+        out = np.empty(size, _LABEL)
         _label_alone(*forest, out, counts, unique)
         return out, counts
     in_strips(_join_strip, strips, False, *forest)

@@ -19,6 +19,8 @@ from jitops.regions.bits.planes import FOREGROUND, ONE, STARTS, ZERO, U, comb_of
 from jitops.regions.bits.source import Source, as_numbers, runs_backwards, source_of
 from jitops.regions.measure.slots import places_in, slots_of
 
+_INT64 = np.dtype(np.int64)
+
 
 class Runs(NamedTuple):
     """Stretches of one label within one row, in memory order."""
@@ -59,7 +61,7 @@ def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Arra
     """The runs' starts, ends and values."""
     planes, strips = pack_strips(source, (True, row, comb_of(row), True, None))
     count = strips.item(-1)
-    listed = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, values.dtype)
+    listed = np.empty(count, _INT64), np.empty(count, _INT64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, *listed)
     return listed
 

@@ -142,7 +142,7 @@ def exact_ids(index: Any, name: str = "index") -> Any:
     """A list of integers in one 64-bit type; NumPy would make ``[1, 2**63]`` floats."""
     if not isinstance(index, list | tuple) or not index:
         return index
-    if not all(isinstance(each, numbers.Integral) for each in index):
+    if not all(issubclass(each, numbers.Integral) for each in set(map(type, index))):
         return index
     ids = [int(each) for each in index]
     try:

@@ -162,7 +162,7 @@ def matches(table: dict[str, Array], slots: Sequence[Array], least: float) -> di
     return {name: column[rows] for name, column in table.items()}
 
 
-@op(a=Role.CONSTANT, b=Role.CONSTANT, narrow=None, results=overlap_results)
+@op(a=Role.CONSTANT, b=Role.CONSTANT, narrow=None, cpu_plans=False, results=overlap_results)
 def match_labels(a: Array, b: Array, iou_threshold: float = 0.5) -> dict[str, Array]:
     """Pair the regions of two label images, one to one.
 

@@ -67,7 +67,7 @@ def overlap_results(a: Spec, b: Spec) -> dict[str, Spec]:
     return {name: Spec(rows, dtype, True) for name, dtype in dtypes.items()}
 
 
-@op(a=Role.CONSTANT, b=Role.CONSTANT, narrow=None, results=overlap_results)
+@op(a=Role.CONSTANT, b=Role.CONSTANT, narrow=None, cpu_plans=False, results=overlap_results)
 def label_overlap(a: Array, b: Array) -> dict[str, Array]:
     """Tabulate the pairs of regions that overlap in two label images.
 
@@ -103,7 +103,7 @@ def _contact_results(labels: Spec, spacing: Any, axes: Any) -> dict[str, Spec]:
     return {name: Spec(rows, dtype, True) for name, dtype in dtypes.items()}
 
 
-@op(labels=Role.CONSTANT, narrow=None, results=_contact_results)
+@op(labels=Role.CONSTANT, narrow=None, cpu_plans=False, results=_contact_results)
 def contacts(
     labels: Array,
     *,

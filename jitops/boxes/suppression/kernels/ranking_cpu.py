@@ -20,6 +20,7 @@ from jitops.boxes.formulas.steps import u64
 from jitops.boxes.suppression.kernels.criterion import holds_nan
 from jitops.boxes.suppression.kernels.simd_cpu import ALL_LANES, LANES, at_most
 
+_INT64 = np.dtype(np.int64)
 _SORT_COST = 6  # of a key, in simple operations
 _SPARE_BITS = 29  # at the low end of a float32 widened to float64
 
@@ -118,7 +119,7 @@ def rank(boxes: Array, scores: Array, threshold: float) -> tuple[Array, int]:
         # Detectors put the class axis first, and reading that in place saves most of the time.
         rows = len(scores) if scores.strides[0] < scores.strides[1] else 0
         flat, sharing = dense(scores.T if rows else scores).ravel(), n // len(boxes)
-    bits, keys = n.bit_length(), np.empty(n, np.int64)
+    bits, keys = n.bit_length(), np.empty(n, _INT64)
     mask = (1 << bits) - 1
     count, bad = _pack(boxes.ravel(), boxes.shape[1], flat, threshold, sharing, rows, mask, keys)
     order = keys if count == n else keys[:count]
