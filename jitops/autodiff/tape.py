@@ -18,6 +18,7 @@ from jitops._core import tree
 from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, is_native, kind_of
 from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.arrays.writes import clock, held_log
+from jitops._core.calls.boundary import is_plain
 from jitops._core.devices import device_name, name_failure
 from jitops.autodiff.stale import (
     Stale,
@@ -228,7 +229,7 @@ def _describe(x: Any) -> str:
 def _checked(node: Node, position: int, gradient: Any) -> Array:
     """Refuse a gradient that is not like its argument."""
     x = node.args[position]
-    alike = type(gradient) is type(x) is np.ndarray
+    alike = is_plain(gradient) and is_plain(x)
     if type(gradient) is Part or (alike and (gradient.shape, gradient.dtype) == (x.shape, x.dtype)):
         return gradient
     gradient = as_array(gradient)

@@ -9,19 +9,18 @@ from numpy import ndarray
 
 from jitops._core.arrays.kinds import Array, device_of, is_cupy
 
-_CHEAP_TO_COPY = 1 << 14  # bytes, which take less time than making a `_Writable`
-
 
 class _Writable:
     """Presents a read-only array as writable, to kernels that only read it."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        self.__array_interface__ = interface = array.__array_interface__  # a new dict
+        interface["data"] = interface["data"][0], False
 
 
 def dense(x: Array, dtype: Any = None) -> Array:
-    """`x` as a kernel input: C-contiguous, aligned and of `dtype`. It may be `x` or a copy.
+    """`x` as a kernel input: C-contiguous, aligned and of `dtype`. It is copied only if need be.
 
     Numba would compile a read-only array separately, so the result always claims to be writable.
     Never write to it or return it.
@@ -32,7 +31,7 @@ def dense(x: Array, dtype: Any = None) -> Array:
     if dtype is None or x.dtype == dtype:
         if flags.carray:
             return x
-        if flags.c_contiguous and flags.aligned and x.nbytes > _CHEAP_TO_COPY:
+        if flags.c_contiguous and flags.aligned and x.size:
             return np.asarray(_Writable(x))
     return np.array(x, dtype=dtype, order="C")
 
