@@ -142,17 +142,23 @@ def test_info(tmp_path):
 @pytest.mark.slow
 def test_after_precompile_first_calls_compile_nothing():
     assert "kernels" in run_python(COMMAND, "precompile")
+    # Loading takes the compiler's lock too, so what other tests have cached cannot hide a gap.
     program = """
         from numba.core import event
         from benchmarks.startup import FIRST_CALLS
         import numpy as np, jitops as jo
         x = np.random.default_rng(0).random((3000, 64), np.float32)
         with event.install_recorder("numba:compile") as compiles:
-            for call in FIRST_CALLS.values():
+            jo.precompile()
+        print([e.data["dispatcher"].py_func.__name__ for _, e in compiles.buffer])
+        jo.set_num_threads(1)  # the workers' entry to a kernel takes the lock as well
+        for name, call in FIRST_CALLS.items():
+            with event.install_recorder("numba:compiler_lock") as locks:
                 eval(call)
-        print({e.data["dispatcher"].py_func.__name__ for _, e in compiles.buffer})
+            if locks.buffer:
+                print(name)
     """
-    assert run_python(program) == "set()"
+    assert run_python(program) == "[]"
 
 
 @pytest.mark.parametrize("options", [{"families": "nms"}, {"dtypes": ["int8"]}, {"device": "tpu"}])

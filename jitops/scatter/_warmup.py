@@ -24,4 +24,5 @@ def warm_up(put: Callable[[Any], Any], dtype: Any) -> None:
             elif name.startswith("segment"):
                 getattr(scatter, name)(data, ids, slots)
         scatter.scatter_add(table, ids, data, inplace=True, deterministic=True)
+    scatter.segment_sum(data, ids)  # which looks for the largest id
     scatter.propagate(table, ids, ids, slots)
