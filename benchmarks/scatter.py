@@ -60,6 +60,14 @@ class SegmentSumGradient(Timed):
         return lambda: jo.vjp(lambda x: jo.segment_sum(x, ids, segments, mode="drop"), data)[1](g)
 
 
+class SegmentSumRowsHalf(Timed):
+    params = ([10, 10_000, 200_000], DEVICES)
+
+    def prepare(self, size, put):
+        rows, ids = put((make_data(size, 64).astype(np.float16), make_ids(size, size // 4)))
+        return lambda: jo.segment_sum(rows, ids, size // 4, mode="drop")
+
+
 class SegmentSumRows(Timed):
     params = ([10, 10_000, 200_000], DEVICES)
 

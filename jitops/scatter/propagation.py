@@ -112,7 +112,13 @@ def _results(x: Spec, num_segments: Any, reduce: str, weights: Spec | None) -> S
     )
 
 
-@op("x", "weights", sources=Role.CONSTANT, targets=Role.CONSTANT, results=_results)
+@op(
+    x=Role.DIRECT,
+    weights=Role.DIRECT,
+    sources=Role.CONSTANT,
+    targets=Role.CONSTANT,
+    results=_results,
+)
 def propagate(
     x: Array,
     sources: Array,

@@ -28,7 +28,7 @@ _whole_fold = uninterrupted(fold_in_place)
 _scatter_op = op(
     target=Role.INPLACE | Role.KEEP_HALF,
     indices=_INDICES,
-    updates=Role.NUMBER | Role.STORED,
+    updates=Role.NUMBER | Role.STORED | Role.DIRECT,
     results=lambda target: target,
 )
 

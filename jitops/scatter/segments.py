@@ -42,7 +42,7 @@ def _segment_op(dtype_of: Callable[[np.dtype[Any]], Any], **options: Any) -> Cal
         shape = (*data.shape[:axis], count, *data.shape[axis + segment_ids.ndim :])
         return Spec(shape, dtype_of(data.dtype))
 
-    return op("data", segment_ids=Role.CONSTANT, results=results, **options)
+    return op(data=Role.DIRECT, segment_ids=Role.CONSTANT, results=results, **options)
 
 
 def _segments(
@@ -340,7 +340,7 @@ def segment_logsumexp(
     return _summarized(data, slots, LOGSUMEXP, fill_value)
 
 
-@op("data", segment_ids=Role.CONSTANT, results=FLOATS)
+@op(data=Role.DIRECT, segment_ids=Role.CONSTANT, results=FLOATS)
 def segment_softmax(
     data: Array,
     segment_ids: Array,

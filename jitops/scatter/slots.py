@@ -17,6 +17,7 @@ import numpy as np
 from jitops._core.arrays.allocation import filled
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import in_full
 from jitops._core.calls.indices import as_ids, largest, out_of_range, require_in_range
 from jitops._core.checks import as_axis, as_int, common_shape, one_of, require_integers
 from jitops._core.jit.compile import rule
@@ -105,6 +106,7 @@ class Slots:
     def items(self, x: Array) -> Items:
         """`x`, which broadcasts to the items. One row for all of them is not repeated."""
         if x.shape != self.items_shape:
+            x = in_full(x)
             if x.ndim <= len(self.after):
                 row = x if x.size == self.inner else np.broadcast_to(x, self.after)
                 return dense(row).ravel(), 0, 0

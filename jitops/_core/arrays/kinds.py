@@ -5,6 +5,7 @@ No library is imported here: an array of its kind proves that it is already load
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Iterable
@@ -76,6 +77,10 @@ class Kind:
         """A NumPy or CuPy view of `x`."""
         require_unmasked(x)
         return np.asarray(x)
+
+    def bits(self, x: Array) -> Array:
+        """`unwrap` for half precision, as uint16."""
+        return self.unwrap(x).view(np.uint16)
 
     def wrap(self, raw: Array, like: Array) -> Array:
         """The inverse of `unwrap`; `like` is an array of this kind on the same device."""
@@ -244,6 +249,11 @@ class _Torch(Replayed):
             ) from None
         return _require_aligned(view)
 
+    def bits(self, x: Array) -> Array:
+        with contextlib.suppress(RuntimeError):  # `unwrap` then says what is wrong with it
+            x = x.detach().resolve_neg().view(sys.modules["torch"].int16)
+        return super().bits(x)
+
     def wrap(self, raw: Array, like: Array) -> Array:
         torch = sys.modules["torch"]
         on_host = isinstance(raw, ndarray)
@@ -355,6 +365,9 @@ class _Jax(Kind):
 
     def unwrap(self, x: Array) -> Array:
         return np.asarray(x) if self.device(x) == CPU else devices.cupy().from_dlpack(x)
+
+    def bits(self, x: Array) -> Array:
+        return super().bits(x if self.device(x) == CPU else x.view(np.uint16))  # CuPy's dtypes
 
     def wrap(self, raw: Array, like: Array) -> Array:
         jax = sys.modules["jax"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -29,8 +28,10 @@ from jitops._core.arrays.kinds import (
 )
 from jitops._core.arrays.layout import unexpanded
 from jitops._core.arrays.unloaded import dask_refusal, is_dask
+from jitops._core.arrays.unwidened import is_large, unwidened
 from jitops._core.arrays.writes import open_log
 from jitops._core.devices import CPU, device_name
+from jitops._core.jit.halves import cpu_converts
 
 
 class Role(enum.IntFlag):
@@ -45,14 +46,15 @@ class Role(enum.IntFlag):
     SEQUENCE = 32  # a list or a tuple holds several arrays
     STORED = 64  # it goes into another dtype, so a list of integers arrives as `WrittenOut`
     KEEP_ORDER = 128  # either byte order arrives as it is, for an op that reads only a part
+    DIRECT = 256  # much half precision arrives `Unwidened`, unless the call is differentiated
     # The two that write come last, so that one comparison finds both.
-    OUT = 256  # the op writes into it
-    INPLACE = 512  # the op writes into it when called with inplace=True
+    OUT = 512  # the op writes into it
+    INPLACE = 1024  # the op writes into it when called with inplace=True
 
 
 # Plain ints: testing an enum member costs several times as much.
-_CONSTANT, _NUMBER, _KEEP_HALF, _TEXT, _STORED, _OUT = map(
-    int, (Role.CONSTANT, Role.NUMBER, Role.KEEP_HALF, Role.TEXT, Role.STORED, Role.OUT)
+_CONSTANT, _NUMBER, _KEEP_HALF, _TEXT, _STORED, _DIRECT, _OUT = map(
+    int, (Role.CONSTANT, Role.NUMBER, Role.KEEP_HALF, Role.TEXT, Role.STORED, Role.DIRECT, Role.OUT)
 )
 
 
@@ -90,6 +92,7 @@ class Boundary:
     _traced: str | None = None
     _bridge: Any = None
     _under_torch = False  # whether torch differentiates an argument
+    _is_direct = False  # whether an argument has gone on unwidened, as later ones then do
     _contexts: contextlib.ExitStack | None = None
 
     def __init__(self, arguments: Iterable[tuple[str, Any]], op: str = "") -> None:
@@ -163,6 +166,8 @@ class Boundary:
         dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
         if dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
             self.halves[name] = (dtype, value)
+            if role & _DIRECT and self._reads_directly(value, dtype):
+                return self._unwidened(name, kind, value, dtype)
             value = kind.astype(value, "float32")
         try:
             raw = kind.unwrap(value)
@@ -190,6 +195,24 @@ class Boundary:
             )
         return raw
 
+    def _reads_directly(self, value: Array, dtype: str) -> bool:
+        return (
+            not (self._under_torch or TRACED in self._kinds)
+            and (self._is_direct or is_large(value))
+            and getattr(value.dtype, "isnative", True)
+            and (dtype == "bfloat16" or self.device != CPU or cpu_converts())
+        )
+
+    def _unwidened(self, name: str, kind: Kind, value: Array, dtype: str) -> Array:
+        try:
+            bits = kind.bits(value)
+        except TypeError as error:
+            raise _named(name, error) from None
+        if kind is JAX:
+            self._borrowed.append(bits)
+        self._is_direct = True
+        return unwidened(bits, dtype)
+
     def _widened(self, name: str, value: Widened, role: int) -> Array:
         if value.name == "bfloat16" or not role & _KEEP_HALF:
             self.halves[name] = value.name, value
@@ -206,7 +229,7 @@ class Boundary:
             host = to_numpy(value, name, self._op)
         except (TypeError, ValueError) as error:
             raise _named(name, error) from None
-        host = self.take(name, host, role)
+        host = self.take(name, host, role & ~_DIRECT)
         if self.device != CPU and host.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold numbers on a CUDA device, got dtype {host.dtype}")
         array = host if self.device == CPU else NUMPY.to_device(host, self.device)
@@ -307,7 +330,7 @@ def _snapshot(x: Array) -> Array:
 
 def _memory_of(kind: Kind, x: Array) -> Array:
     if kind is TORCH and kind.dtype_name(x) == "bfloat16":
-        x = x.detach().view(sys.modules["torch"].int16)
+        return kind.bits(x)
     return detach(kind.unwrap(x))
 
 

@@ -16,6 +16,7 @@ from numpy import empty, ndarray
 
 from jitops._core import tree
 from jitops._core.arrays.kinds import BFLOAT16, PLAIN_DTYPES, Array, like_numpy
+from jitops._core.arrays.unwidened import is_large
 from jitops._core.calls import widening
 from jitops._core.calls.sketch import (
     Address,
@@ -159,7 +160,7 @@ class NumPyPlans(dict[Any, Any]):
         if len(self._calls) >= _MOST_SIGNATURES:
             self.clear()
         self._calls[key] = calls = self._calls.get(key, 0) + 1
-        at_once = calls > 0 and any(type(x) is ndarray and widening.is_large(x) for x in values)
+        at_once = calls > 0 and any(type(x) is ndarray and is_large(x) for x in values)
         if at_once or calls >= OFTEN:
             try:
                 self[key] = self._recorded(values)

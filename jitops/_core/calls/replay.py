@@ -22,6 +22,7 @@ from jitops._core.arrays.kinds import (
     detach,
     device_of,
 )
+from jitops._core.arrays.unwidened import is_large
 from jitops._core.calls import host_plans, widening
 from jitops._core.calls.sketch import (
     Address,
@@ -194,7 +195,7 @@ class Plans:
         if type(replay := self._replays.get(key, 0)) is int:  # the calls so far
             if len(self._replays) >= _MOST_PLANS:
                 self._replays.clear()
-            at_once = not replay and any(widening.is_large(detach(x)) for x in call.arrays)
+            at_once = not replay and any(is_large(detach(x)) for x in call.arrays)
             if replay + 1 < often and not at_once:
                 self._replays[key] = replay + 1
                 return None

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jitops._core import tree
-from jitops._core.arrays.kinds import BFLOAT16, ON_HOST, detach, holds_floats
+from jitops._core.arrays import unwidened
+from jitops._core.arrays.kinds import BFLOAT16, ON_HOST, detach
 from jitops._core.arrays.layout import is_permuted_dense
 from jitops._core.calls.boundary import Widened
 from jitops._core.calls.sketch import (
@@ -29,14 +30,6 @@ from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.scalar import itself
 
 NAMES = {np.dtype(np.float16): "float16", BFLOAT16: "bfloat16"}
-LARGE = 1 << 18
-"""Elements from which a call is recorded at once. The CPU converts fewer within its caches, and
-keeps the kernels, and so the bits, of the calls before the recording."""
-
-
-def is_large(x: Any) -> bool:
-    """Whether an array of any kind has half precision, and so many elements."""
-    return x.itemsize == 2 and x.nbytes >= 2 * LARGE and holds_floats(x)
 
 
 def _converted(x: Sketch, dtype: Any, name: str) -> Sketch:
@@ -81,10 +74,10 @@ def _sketches(step: Launch) -> list[Sketch]:
     return [x for x in tree.leaves(step.args) if isinstance(x, Sketch)]
 
 
-def _converts(step: Launch | Step, buffer: int) -> bool:
+def _converts(step: Launch | Step, buffer: int, use: str) -> bool:
     return (
         isinstance(step, Launch)
-        and hasattr(step.kernel, "takes_halves")
+        and use in getattr(step.kernel, "takes_halves", ())
         and all(
             x.ndim == 1 and x.dtype == np.float32 for x in _sketches(step) if buffer_of(x) == buffer
         )
@@ -105,7 +98,9 @@ def settled(
             users[buffer].append(step)
 
     kept = {buffer_of(y) for y in outputs if isinstance(y, Sketch)}
-    worth = any(x.size >= LARGE or type(x) not in ON_HOST for _, x, _ in recording.conversions)
+    worth = any(
+        x.size >= unwidened.LARGE or type(x) not in ON_HOST for _, x, _ in recording.conversions
+    )
     in_place_of: dict[int, Sketch] = {}
     dropped = set()
     for conversion, wide, half in recording.conversions:
@@ -114,7 +109,8 @@ def settled(
         is_result = recording.sizes[buffer_of(half)] >= 0
         if buffer in kept or buffer in in_place_of or (is_result and len(others) != 1):
             continue
-        if all(worth and _converts(step, buffer) for step in others):
+        use = "written" if is_result else "read"
+        if all(worth and _converts(step, buffer, use) for step in others):
             in_place_of[buffer] = half
             dropped.add(id(conversion))
 

@@ -32,16 +32,29 @@ class Halves(types.Type):
         super().__init__(label)
 
 
+class Coded:
+    """An argument that a kernel gets as `Halves` to read, once it is flat and dense."""
+
+    bits: Any  # uint16
+    stored: str
+
+
 def takes_halves(kernel: T) -> T:
-    """Mark a kernel whose flat float32 arrays may be `Halves`. It must not allocate."""
-    vars(kernel)["takes_halves"] = True
+    """Tell plans that a kernel's flat float32 arrays may be `Halves`."""
+    vars(kernel)["takes_halves"] = "read", "written"
+    return kernel
+
+
+def reads_halves(kernel: T) -> T:
+    """The same, for only those that it does not write."""
+    vars(kernel)["takes_halves"] = ("read",)
     return kernel
 
 
 @functools.cache
 def dtype_for(stored: str, written: bool) -> np.dtype[Any]:
     """The dtype that makes an argument `Halves`. Its name ties cached builds to this code."""
-    code = fingerprint(widen, narrow)
+    code = fingerprint(widen, narrow, load_vector, store_vector, _same)
     return np.dtype([(f"{stored}_{'written' if written else 'read'}_{code}", np.uint16)])
 
 
@@ -63,27 +76,35 @@ def cpu_converts() -> bool:
     return is_arm or bool(numba.config.ENABLE_AVX and binding.get_host_cpu_features().get("f16c"))
 
 
+def _types_like(value: Any) -> list[Any]:
+    """The 16- and 32-bit integers and floats, in as many lanes as `value` has."""
+    lanes, kinds = getattr(value.type, "count", 0), (_I16, _I32, ir.HalfType(), _F32)
+    return [ir.VectorType(kind, lanes) if lanes else kind for kind in kinds]
+
+
 def widen(builder: Any, stored: str, on_gpu: bool, bits: Any) -> Any:
+    _, i32, f16, f32 = _types_like(bits)
     if stored == "bfloat16":
-        return builder.bitcast(builder.shl(builder.zext(bits, _I32), _I32(16)), _F32)
+        return builder.bitcast(builder.shl(builder.zext(bits, i32), i32(16)), f32)
     if on_gpu:
         kind = ir.FunctionType(_F32, [_I16])
         return builder.asm(kind, "cvt.f32.f16 $0, $1;", "=f,h", [bits], False)
-    return builder.fpext(builder.bitcast(bits, ir.HalfType()), _F32)
+    return builder.fpext(builder.bitcast(bits, f16), f32)
 
 
 def narrow(builder: Any, stored: str, on_gpu: bool, value: Any) -> Any:
     """To the nearest, and to an even one of two."""
+    i16, i32, f16, _ = _types_like(value)
     if stored == "bfloat16":
-        bits = builder.bitcast(value, _I32)
-        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-        rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
+        bits = builder.bitcast(value, i32)
+        odd = builder.and_(builder.lshr(bits, i32(16)), i32(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, i32(0x7FFF)), odd), i32(16))
         is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+        return builder.trunc(builder.select(is_nan, i32(0x7FC0), rounded), i16)
     if on_gpu:
         kind = ir.FunctionType(_I16, [_F32])
         return builder.asm(kind, "cvt.rn.f16.f32 $0, $1;", "=h,f", [value], False)
-    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
+    return builder.bitcast(builder.fptrunc(value, f16), i16)
 
 
 def is_halves(kind: Any) -> bool:
@@ -92,6 +113,16 @@ def is_halves(kind: Any) -> bool:
 
 def is_array(kind: Any) -> bool:
     return isinstance(kind, types.Array) or is_halves(kind)
+
+
+def bytes_in(kind: Any) -> int:
+    return 2 if is_halves(kind) else kind.dtype.bitwidth // 8
+
+
+@extending.intrinsic
+def itemsize(context: Any, x: Any) -> Any:
+    """That of an array or of `Halves` as a constant, over which a loop can be unrolled."""
+    return types.int64(x), lambda c, *_: c.get_constant(types.int64, bytes_in(x))
 
 
 def first_element(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -117,6 +148,23 @@ def stored(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return narrow(builder, kind.stored, current_target() == "cuda", value)
 
 
+def _vector_at(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
+    first = first_element(context, builder, kind, memory) if is_array(kind) else memory
+    element = _I16 if is_halves(kind) else context.get_data_type(kind.dtype)
+    return builder.bitcast(builder.gep(first, [at]), ir.VectorType(element, lanes).as_pointer())
+
+
+def load_vector(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
+    """Within an intrinsic for the CPU, floats from an array, `Halves` or a pointer."""
+    values = builder.load(_vector_at(context, builder, kind, memory, at, lanes), align=1)
+    return loaded(context, builder, kind, values)
+
+
+def store_vector(context: Any, builder: Any, kind: Any, memory: Any, at: Any, values: Any) -> None:
+    place = _vector_at(context, builder, kind, memory, at, values.type.count)
+    builder.store(stored(context, builder, kind, values), place, align=1)
+
+
 @extending.register_model(Halves)
 class _Model(extending.models.ArrayModel):
     def __init__(self, manager: Any, kind: Halves) -> None:
@@ -124,7 +172,22 @@ class _Model(extending.models.ArrayModel):
         self._fe_type = kind
 
 
+@extending.typeof_impl.register(Coded)
+def _typeof(value: Coded, context: Any) -> Halves:
+    return Halves(*dtype_for(value.stored, False).names or ())
+
+
+@extending.unbox(Halves)
+def _unbox(kind: Halves, value: Any, c: Any) -> Any:
+    bits = c.pyapi.object_getattr_string(value, "bits")
+    native = c.unbox(_BITS, bits)
+    c.pyapi.decref(bits)
+    return native
+
+
 def _same(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if context.enable_nrt:  # paired with the release, so that both are optimized away
+        context.nrt.incref(builder, signature.return_type, args[-1])
     return args[-1]
 
 
@@ -171,3 +234,5 @@ def _len(x: Any) -> Any:
 
 
 extending.overload_attribute(Halves, "dtype", **_INLINED)(lambda x: lambda x: _FLOAT32)
+extending.overload_attribute(Halves, "size", **_INLINED)(lambda x: lambda x: len(_bits(x)))
+extending.overload_attribute(Halves, "itemsize", **_INLINED)(lambda x: lambda x: 2)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.jit.halves import Coded, dtype_for
+
 Signature = tuple[Any, ...]
 """For each argument: a number's type, ``(dtype, ndim)`` for an array, or ``(its signature,)``."""
 
@@ -39,6 +41,9 @@ def spread(
             signature.append((spread(x, flat, locate),))
         elif x is None:
             signature.append(None)
+        elif isinstance(x, Coded):
+            ((_, ndim),) = spread((x.bits,), flat, locate)
+            signature.append((dtype_for(x.stored, False), ndim))
         else:
             raise TypeError(
                 f"argument {len(signature)} must be a C-contiguous CuPy array, a number or a "

@@ -27,6 +27,8 @@ def each({bounds}, {names}):
 class Each:
     """The loops over ``function(i, *args)``. No two unsigned indices `i` may write one element."""
 
+    takes_halves: tuple[str, ...] = ()  # set by the decorators of `halves`
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = rule(function)
 
@@ -35,13 +37,17 @@ class Each:
         known = {"function": self.function, "first": thread_index, "stride": thread_count}
         return generate(_LOOP.format(bounds=bounds, indices=indices, names=names), known)
 
+    def _marked(self, loop: Any) -> Any:
+        loop.takes_halves = self.takes_halves
+        return loop
+
     @built_once
     def cpu(self) -> Kernel:
-        return kernel(self._loop("lo, hi", "lo, hi"))
+        return self._marked(kernel(self._loop("lo, hi", "lo, hi")))
 
     @built_once
     def cuda(self) -> CudaKernel:
-        return cuda_kernel(self._loop("n", "first(), n, stride()"))
+        return self._marked(cuda_kernel(self._loop("n", "first(), n, stride()")))
 
     def run(self, n: int, cost: int, first: Array, *rest: Any) -> None:
         """Visit ``range(n)`` on the device of `first`, which is the current one.

@@ -9,6 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule
+from jitops._core.jit.halves import first_element
 
 AHEAD = 6  # rows between the request and the use
 PADDING = 16  # elements around what a thread writes, so that no other shares its cache lines
@@ -30,7 +31,7 @@ def prefetch(typing: Any, array: Any, byte: Any) -> Any:
     """Start loading the cache line that lies `byte` bytes into `array`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        emit_prefetch(builder, context.make_array(array)(context, builder, args[0]).data, args[1])
+        emit_prefetch(builder, first_element(context, builder, array, args[0]), args[1])
         return context.get_dummy_value()
 
     return types.void(array, types.int64), generate

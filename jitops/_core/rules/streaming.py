@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule
-from jitops._core.jit.halves import first_element, is_halves
+from jitops._core.jit.halves import bytes_in, first_element
 from jitops._core.rules.prefetch import LINE, emit_prefetch
 
 STACK_ITEMS = 4096
@@ -53,8 +53,7 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         first = builder.gep(first_element(context, builder, array, args[0]), [args[1]])
-        itemsize = 2 if is_halves(array) else array.dtype.bitwidth // 8
-        for offset in range(0, STREAMED * itemsize, LINE):
+        for offset in range(0, STREAMED * bytes_in(array), LINE):
             emit_prefetch(builder, first, ir.IntType(32)(offset))
 
     return types.void(array, types.int64), build

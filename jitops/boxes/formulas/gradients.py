@@ -13,6 +13,7 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import BLOCK, cuda, cuda_kernel
+from jitops._core.jit.halves import reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
@@ -43,6 +44,7 @@ def _by_rows(formula: Formula, options: int | None) -> Each:
     read = reader(width)
     read_seed, seeds = (reader(4), 4) if formula.gives_box else (rule(lambda g, i, _: (g[i],)), 1)
 
+    @takes_halves
     @Each
     def pull_back(i: Any, a: Any, b: Any, options: Any, g: Any, da: Any, db: Any) -> None:
         row = i64(i)
@@ -89,6 +91,7 @@ def _by_pairs(formula: Formula, options: int | None) -> tuple[Any, Any]:
     of_a, of_b = (_sum_of_pairs(slopes, width, side) for side in (0, 1))
     team_sum = team_reducer(plus)
 
+    @reads_halves
     @kernel
     def pair_gradients(lo: int, hi: int, da: Any, db: Any, *args: Any) -> None:
         rows = len(da) // width
@@ -98,6 +101,7 @@ def _by_pairs(formula: Formula, options: int | None) -> tuple[Any, Any]:
             for k in range(width):
                 out[width * row + k] = sums[k]
 
+    @reads_halves
     @cuda_kernel(min_blocks=1)
     def pair_gradient_teams(first_b: int, sizes: Any, da: Any, db: Any, args: Any) -> None:
         """A block has teams of one size, for `a` or, from the block `first_b` on, for `b`."""

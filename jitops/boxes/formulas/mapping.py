@@ -16,6 +16,7 @@ from jitops._core.arrays.variants import Variants
 from jitops._core.checks import common_shape
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
+from jitops._core.jit.halves import reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
@@ -44,13 +45,14 @@ def _rows(formula: Formula) -> Each:
         at = 4 * i64(i)
         out[u64(at)], out[u64(at + 1)], out[u64(at + 2)], out[u64(at + 3)] = box
 
-    return Each(one_box if formula.gives_box else one_value)
+    return takes_halves(Each(one_box if formula.gives_box else one_value))
 
 
 @functools.cache
 def _pairs_cpu(formula: Formula) -> Kernel:
     function, width, read = formula.function, formula.width, reader(formula.width)
 
+    @takes_halves
     @kernel
     def box_pairs(
         lo: int, hi: int, n: int, m: int, a: Any, columns: Any, options: Any, out: Any
@@ -73,6 +75,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     )
     rounded = like if formula.if_ordered else rule(lambda _, options: options)
 
+    @takes_halves
     @cuda_kernel(min_blocks=4 if formula.if_ordered else 2)
     def box_pairs(sizes: Any, a: Any, b: Any, offset: Any, out: Any) -> None:
         """A block takes a tile: its rows' boxes are in shared memory, its columns' in registers.
@@ -110,6 +113,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     return box_pairs
 
 
+@reads_halves
 @Each
 def _transpose(i: Any, columns: Any, boxes: Any, m: int, width: int) -> None:
     """Each list of `m` boxes as `width` rows of coordinates, which the CPU reads as vectors."""

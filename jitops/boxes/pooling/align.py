@@ -9,6 +9,7 @@ from typing import Any
 
 from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.unwidened import alike
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import Spec, length
@@ -68,7 +69,7 @@ def align(
     require_maps(levels)
     boxes = as_box_list("boxes", boxes, 5 if sampling.form == ROTATED else 4)
     dtype = float_dtype(*(x.dtype for x in levels.values()))
-    maps = [cast(x, dtype) for x in levels.values()]
+    maps = alike([cast(x, dtype) for x in levels.values()])
     first = detach(maps[0])
     if images is not None:
         require_integers(index_name, one_per_box(index_name, images, boxes))
@@ -119,7 +120,7 @@ def _in_onnx(
 
 
 @op(
-    "features",
+    features=Role.DIRECT,
     boxes=Role.CONSTANT,
     batch_index=Role.CONSTANT,
     results=lambda features, boxes, output_size: pooled_results(
@@ -246,7 +247,7 @@ def _pyramid_in_onnx(
 
 
 @op(
-    levels=Role.SEQUENCE,
+    levels=Role.SEQUENCE | Role.DIRECT,
     boxes=Role.CONSTANT,
     batch_index=Role.CONSTANT,
     results=lambda levels, boxes, output_size: pooled_results(levels, boxes.shape[0], output_size),

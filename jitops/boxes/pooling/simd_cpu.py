@@ -8,16 +8,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.halves import load_vector, store_vector
+
 CHANNELS = 32  # in a slab
 TILE = 8
-
-
-def _vector_at(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
-    """`memory` is an array or a pointer."""
-    if isinstance(kind, types.Array):
-        memory = context.make_array(kind)(context, builder, memory).data
-    vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
-    return builder.bitcast(builder.gep(memory, [at]), vector.as_pointer())
 
 
 def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
@@ -27,15 +21,14 @@ def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
 def _scaling(accumulate: bool) -> Any:
     def define(typing: Any, target: Any, to: Any, weight: Any, source: Any, at: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            out = _vector_at(context, builder, target, args[0], args[1], CHANNELS)
-            values = _vector_at(context, builder, source, args[3], args[4], CHANNELS)
-            values = builder.load(values, align=1)
+            out = context, builder, target, args[0], args[1]
+            values = load_vector(context, builder, source, args[3], args[4], CHANNELS)
             factor = builder.insert_element(values, args[2], ir.IntType(32)(0))
             factor = _shuffle(builder, factor, factor, [0] * CHANNELS)
             values = builder.fmul(factor, values, flags=("contract",))
             if accumulate:
-                values = builder.fadd(builder.load(out, align=1), values, flags=("contract",))
-            builder.store(values, out, align=1)
+                values = builder.fadd(load_vector(*out, CHANNELS), values, flags=("contract",))
+            store_vector(*out, values)
 
         return types.void(target, types.int64, target.dtype, source, types.int64), build
 
@@ -53,12 +46,12 @@ def transpose_tile(
     """``target[to + j * to_step + i] = source[at + i * step + j]``, for i and j below 8."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def row(kind: Any, place: Any, i: int) -> Any:
+        def row(kind: Any, place: Any, i: int) -> tuple[Any, Any, Any, Any, Any]:
             memory, start, stride = place
             offset = builder.add(start, builder.mul(stride, stride.type(i)))
-            return _vector_at(context, builder, kind, memory, offset, TILE)
+            return context, builder, kind, memory, offset
 
-        rows = [builder.load(row(source, args[3:], i), align=1) for i in range(TILE)]
+        rows = [load_vector(*row(source, args[3:], i), TILE) for i in range(TILE)]
         for bit in (1, 2, 4):  # swaps that bit of the row's number with that of the column's
             rows = [
                 _shuffle(
@@ -70,7 +63,7 @@ def transpose_tile(
                 for i in range(TILE)
             ]
         for j, values in enumerate(rows):
-            builder.store(values, row(target, args[:3], j), align=1)
+            store_vector(*row(target, args[:3], j), values)
 
     index = types.int64
     return types.void(target, index, index, source, index, index), build

@@ -15,6 +15,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import Kernel, kernel, rule
+from jitops._core.jit.halves import takes_halves
 from jitops._core.jit.threads import run_ranges, threads_for
 from jitops._core.rules.prefetch import LINE
 from jitops._core.rules.scalar import like
@@ -60,22 +61,33 @@ def _copy(target: Any, to: Any, source: Any, at: Any, rows: int, columns: int) -
 
 
 @rule
-def _move(slab: Any, x: Any, part: Any, start: int, end: int, inwards: bool) -> None:
-    """Copy the cells from `start` to `end` of one image of `x` into a slab, or out of it."""
+def _places(part: Any, start: int) -> Any:
+    """Where a cell lies in a slab and in one image, and how many channels the slab has of it."""
     image, cells, first, channels, last = part
-    count, here = min(CHANNELS, channels - first), (start * CHANNELS, CHANNELS)
     if last:
         there = (image * cells + start) * channels + first, channels
-        if inwards:
-            _copy(slab, here, x, there, end - start, count)
-        else:
-            _copy(x, there, slab, here, end - start, count)
     else:
         there = (image * channels + first) * cells + start, cells
-        if inwards:
-            _transpose(slab, here, x, there, count, end - start)
-        else:
-            _transpose(x, there, slab, here, end - start, count)
+    return (start * CHANNELS, CHANNELS), there, min(CHANNELS, channels - first)
+
+
+@rule
+def _move_in(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
+    """Copy the cells from `start` to `end` of one image of `x` into a slab."""
+    here, there, count = _places(part, start)
+    if part[4]:
+        _copy(slab, here, x, there, end - start, count)
+    else:
+        _transpose(slab, here, x, there, count, end - start)
+
+
+@rule
+def _move_out(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
+    here, there, count = _places(part, start)
+    if part[4]:
+        _copy(x, there, slab, here, end - start, count)
+    else:
+        _transpose(x, there, slab, here, end - start, count)
 
 
 @rule
@@ -136,6 +148,7 @@ def _by_slabs(rotated: bool, forward: bool) -> Kernel:
                     set_scaled(held, 0, share, bins, at)
                     walk(held, slab, grid, i, j)
 
+    @takes_halves
     @kernel
     def by_slabs(lo: int, hi: int, scratch: Any, all_spans: Any, tasks: Any, args: Any) -> None:
         pooled, frames, places, maps, (channels, rows, columns, last) = args
@@ -160,7 +173,7 @@ def _by_slabs(rotated: bool, forward: bool) -> Kernel:
                 for y in range(height):
                     start, end = y * width + spans[0, y], y * width + spans[1, y]
                     if forward:
-                        _move(slab, x, part, start, end, True)
+                        _move_in(slab, x, part, start, end)
                     else:
                         for at in range(start * CHANNELS, end * CHANNELS):
                             slab[u64(at)] = 0
@@ -169,12 +182,13 @@ def _by_slabs(rotated: bool, forward: bool) -> Kernel:
                         frame, counts = frame_at(frames, k), (places[k, 2], places[k, 3])
                         window = window_of_map(frame, (rows, columns), height, width)
                         if not forward:
-                            _move(bins, pooled, (k, count, first, channels, last), 0, count, True)
+                            _move_in(bins, pooled, (k, count, first, channels, last), 0, count)
                         one_box(bins, slab, (frame, counts, window, height, width), rows, columns)
                         if forward:
-                            _move(bins, pooled, (k, count, first, channels, last), 0, count, False)
-                for y in range(0 if forward else height):
-                    _move(slab, x, part, y * width + spans[0, y], y * width + spans[1, y], False)
+                            _move_out(bins, pooled, (k, count, first, channels, last), 0, count)
+                if not forward:
+                    for y in range(height):
+                        _move_out(slab, x, part, y * width + spans[0, y], y * width + spans[1, y])
 
     return by_slabs
 

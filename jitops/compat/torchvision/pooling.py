@@ -86,7 +86,7 @@ def _in_onnx(
 
 
 @op(
-    "input",
+    input=Role.DIRECT,
     boxes=_BOXES,
     results=lambda input, boxes, output_size: pooled_results([input], _count(boxes), output_size),
     onnx=_in_onnx,
@@ -129,7 +129,7 @@ def _multi_scale_in_onnx(graph: Any, levels: Sequence[Array], boxes: Any, option
 
 
 @op(
-    levels=Role.SEQUENCE,
+    levels=Role.SEQUENCE | Role.DIRECT,
     boxes=_BOXES,
     results=lambda levels, boxes, options: pooled_results(levels, _count(boxes), options[0]),
     onnx=_multi_scale_in_onnx,

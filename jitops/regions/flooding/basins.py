@@ -51,7 +51,7 @@ def _coding_of(dtype: np.dtype[Any]) -> tuple[tuple[int, bool], int]:
 
 
 @op(
-    image=Role.CONSTANT,
+    image=Role.CONSTANT | Role.KEEP_HALF,
     markers=Role.CONSTANT,
     mask=Role.CONSTANT,
     narrow=None,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.unwidened import in_full
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.threads import run_ranges
@@ -75,7 +76,7 @@ def medians(pixels: Pixels, runs: Runs) -> Array:
     positions *= step
     result = xp.zeros((channels, runs.ids.size))
     for channel in range(channels if positions.size else 0):
-        values = pixels.values[channel * channel_step :][positions]
+        values = in_full(pixels.values[channel * channel_step :][positions])
         lower, upper = (x.astype(np.float64) for x in _middles(values, edges))
         result[channel] = xp.where(lower == upper, lower, lower / 2 + upper / 2)
     return xp.where(edges[:-1] < edges[1:], result, np.nan)

@@ -199,7 +199,7 @@ def _rows_of(labels: Array, index: Array, batch: Any) -> tuple[Runs, Array, dict
 
 
 @op(
-    "image",
+    image=Role.DIRECT,
     labels=Role.CONSTANT,
     index=Role.CONSTANT,
     narrow=_HalfColumns(),

@@ -9,6 +9,7 @@ import numpy as np
 from jitops._core.arrays.allocation import empty, filled
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import may_overlap
+from jitops._core.arrays.unwidened import memory_of
 from jitops._core.arrays.variants import Variants
 from jitops.scatter.kernels import accumulate_cpu, accumulate_cuda
 from jitops.scatter.kernels.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
@@ -101,8 +102,8 @@ def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) ->
     slots.check()
     if not (table.size and slots.ids.size):
         return
-    if may_overlap(table, items):
-        items = items.copy()
+    if may_overlap(table, memory_of(items)):
+        items = items.astype(items.dtype)
     if may_overlap(table, slots.ids):
         slots = slots.redirected(slots.ids.copy())
     if (

@@ -13,6 +13,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.jit.compile import Kernel, kernel, rule
+from jitops._core.jit.halves import reads_halves
 from jitops._core.jit.threads import GRAIN, run_parts, run_ranges, threads_for
 from jitops._core.rules.prefetch import PADDING, prefetch
 from jitops.scatter.kernels.bucket_cpu import fold_in_buckets, is_sparse
@@ -117,6 +118,7 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], form: int) -> tuple[Kernel
 
     body = (stream_values, stream_rows, stream_planes)[form]
 
+    @reads_halves
     @kernel(allocates=staged)
     def stream(
         lo: int, hi: int, out: Any, ids: Any, n: int, inner: int, data: Any, plane: int, row: int

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import Kernel, kernel, rule
+from jitops._core.jit.halves import itemsize, load_vector, reads_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.prefetch import LINE, prefetch, prefetch_row
 from jitops._core.rules.streaming import address, stack_like
@@ -70,50 +71,48 @@ def _edge_at(order: Any, place: int) -> Any:
 
 
 @functools.cache
-def _vector_sum(lanes: int, dtype: np.dtype[Any]) -> Any:
+def _vector_sum(lanes: int) -> Any:
     """A rule that adds so many columns of a target's messages in vector registers.
 
     Its `run` is the target, its first place, where to stop, and where to stop prefetching. It gives
     the place after the last message.
     """
-    size = lanes * dtype.itemsize
 
     @intrinsic
-    def update(context: Any, total: Any, row: Any, weight: Any) -> Any:
-        """``total += row * weight`` through pointers; with no weight ``total = row``, or zeros."""
+    def update(context: Any, total: Any, row: Any, at: Any, weight: Any) -> Any:
+        """``total += row[at:] * weight``; with no weight ``total = row[at:]``, or zeros."""
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
             vector = ir.VectorType(context.get_value_type(total.dtype), lanes)
             into, value = builder.bitcast(args[0], vector.as_pointer()), vector([0.0] * lanes)
             if row != types.none:
-                value = builder.load(builder.bitcast(args[1], vector.as_pointer()), align=4)
+                value = load_vector(context, builder, row, args[1], args[2], lanes)
             if weight != types.none:
-                first = builder.insert_element(vector(ir.Undefined), args[2], ir.IntType(32)(0))
+                first = builder.insert_element(vector(ir.Undefined), args[3], ir.IntType(32)(0))
                 zeros = ir.VectorType(ir.IntType(32), lanes)([0] * lanes)
                 factor = builder.shuffle_vector(first, first, zeros)
                 term = builder.fmul(value, factor, flags=("contract",))
                 value = builder.fadd(builder.load(into, align=4), term, flags=("contract",))
             builder.store(value, into, align=4)
 
-        return types.void(total, row, weight), build
+        return types.void(total, row, types.int64, weight), build
 
     @rule
     def add(into: Any, x: Any, column: int, run: Any, graph: Any, order: Any, weights: Any) -> int:
         (target, place, stop, last), (sources, targets, _, _, width) = run, graph
         total, one = stack_like(x), x.dtype.type(1)
-        update(total, None, None)
+        update(total, None, 0, None)
         while place < stop:
             edge = _edge_at(order, place)
             if targets[u64(edge)] != target:
                 break
             if place < last:
                 ahead = sources[u64(_edge_at(order, place + _AHEAD))] * width + column
-                for byte in range(0, size + LINE - 16, LINE):
-                    prefetch(x, ahead * x.itemsize + byte)
-            row = address(x, sources[u64(edge)] * width + column)
-            update(total, row, weighted(one, weights, edge))
+                for byte in range(0, lanes * itemsize(x) + LINE - 16, LINE):
+                    prefetch(x, ahead * itemsize(x) + byte)
+            update(total, x, sources[u64(edge)] * width + column, weighted(one, weights, edge))
             place += 1
-        update(into, total, None)
+        update(into, total, 0, None)
         return place
 
     return add
@@ -127,7 +126,7 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
     apply, passes, wide = combine.apply, PASSES[gated], accumulator(combine, dtype).type
     start, by_vectors = wide(identity(combine, dtype)), combine is ADD and dtype.kind == "f"
     by_vectors, many, few = by_vectors and not gated, 256 // dtype.itemsize, 32 // dtype.itemsize
-    add_many, add_few = (_vector_sum(n, dtype) if by_vectors else _no_sum for n in (many, few))
+    add_many, add_few = (_vector_sum(n) if by_vectors else _no_sum for n in (many, few))
 
     @rule(inline=False)
     def fill_row(out: Any, x: Any, column: int, run: Any, rest: Any, gate: Any) -> int:
@@ -166,6 +165,7 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
                 out[u64(at + j)] = totals[j]
         return end
 
+    @reads_halves
     @kernel
     def pass_messages(
         lo: int, hi: int, out: Any, x: Any, weights: Any, graph: Any, order: Any, gate: Any

@@ -12,6 +12,7 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
+from jitops._core.jit.halves import reads_halves
 from jitops._core.loops.broadcast import split
 from jitops._core.rules.warp import thread_count, thread_index
 from jitops.scatter.kernels.accumulate_cuda import sorted_ids
@@ -27,6 +28,7 @@ CHUNK = 16  # neighbouring edges of one thread, which joins those with one targe
 def _by_atomics(combine: Combine, kind: Any, gated: bool) -> CudaKernel:
     merge, commit, passes = combine.apply, committer(combine, kind), PASSES[gated]
 
+    @reads_halves
     @cuda_kernel
     def pass_chunks(total: int, out: Any, x: Any, weights: Any, graph: Any, gate: Any) -> None:
         width = graph[4]

@@ -12,8 +12,9 @@ from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
-from jitops._core.jit.compile import Kernel, kernel, rule
+from jitops._core.jit.compile import Kernel, kernel, rule, variant
 from jitops._core.jit.cuda import CudaKernel, cuda, cuda_kernel
+from jitops._core.jit.halves import is_halves, reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules import streaming
 from jitops._core.rules.prefetch import AHEAD, LINE, prefetch_row
@@ -24,6 +25,7 @@ from jitops.scatter.slots import Slots, locate
 
 Rule = Callable[[Any, Any], Any]
 u64 = np.uint64
+i64: Any = np.int64
 
 _TILE = 2048  # elements gathered before a rule runs over them, in vector registers
 _SHORT = 8
@@ -47,10 +49,20 @@ def _copy_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None:
             out[at + j] = table[source + j]
 
 
+@rule
+def _stream_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None:
+    stream(out, i64(at), address(table, source), i64(length))
+
+
+@variant(_stream_row, "cpu")
+def _converting(out: Any, at: Any, table: Any, source: Any, length: Any) -> Any:
+    return _copy_row if is_halves(out) or is_halves(table) else None
+
+
 @functools.cache
 def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool, streams: bool) -> Kernel:
     """With `streams`, rows bypass the caches on their way out."""
-    plain = finish is _as_found
+    plain, move_row = finish is _as_found, _stream_row if streams else _copy_row
 
     @kernel
     def take_items(
@@ -75,10 +87,7 @@ def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool, streams: bool) -> Ker
                     slot, at = u64(np.int64(ids[u64(first + k)])), u64((lo + k) * inner)
                     if slot < u64(n):
                         source = (u64(o * n) + slot) * u64(inner)
-                        if streams:
-                            stream(out, (lo + k) * inner, address(table, source), inner)
-                        else:
-                            _copy_row(out, at, table, source, u64(inner))
+                        move_row(out, at, table, source, u64(inner))
                     else:
                         for j in range(u64(inner)):
                             out[at + j] = own[at + j] if keep_own else fill
@@ -91,11 +100,14 @@ def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool, streams: bool) -> Ker
             drain()
         return missed
 
-    return take_items
+    return takes_halves(take_items) if plain else reads_halves(take_items)
 
 
 @functools.cache
 def _cuda_taker(finish: Rule, keep_own: bool, kind: Any) -> CudaKernel:
+    plain = finish is _as_found
+
+    @takes_halves
     @cuda_kernel
     def take_items(
         total: int, out: Any, own: Any, table: Any, ids: Any, n: int, inner: int, fill: Any
@@ -114,7 +126,7 @@ def _cuda_taker(finish: Rule, keep_own: bool, kind: Any) -> CudaKernel:
             for r in range(ROWS):
                 if first + r * apart < ids.size:
                     at = u64((o * ids.size + first + r * apart) * inner + j)
-                    out[at] = finish(found[r], own[at])
+                    out[at] = found[r] if plain else finish(found[r], own[at])
 
     return take_items
 
@@ -176,7 +188,7 @@ def take(
         table, slots = _needed_part(table, slots)
     keep_own, fill = fill is None, table.dtype.type(0) if fill is None else fill
     out, table = result.ravel(), dense(table, dtype).ravel()
-    own = out if own is None else dense(own).ravel()
+    own = table if own is None else dense(own).ravel()
     if (bits := _AS_BITS.get(out.dtype)) is not None:
         out, own, table, fill = out.view(bits), own.view(bits), table.view(bits), fill.view(bits)
     _take(out, own, table, slots, fill, finish, keep_own)

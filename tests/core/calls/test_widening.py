@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jitops as jo
+from jitops._core.arrays import unwidened
 from jitops._core.calls import host_plans, sketch, widening
 from jitops._core.calls.op import op
 from jitops._core.jit.compile import rule
@@ -26,7 +27,7 @@ def scratch(monkeypatch):
         sizes.extend(recording.sizes[k] for steps in passes for k in sketch.buffers_in(steps))
         return passes
 
-    monkeypatch.setattr(widening, "LARGE", 64)
+    monkeypatch.setattr(unwidened, "LARGE", 64)
     monkeypatch.setattr(widening, "settled", noted)
     return sizes
 
@@ -79,6 +80,46 @@ def test_both_passes(name, device, tensor_on, scratch, rng):
     assert "JitopsPlan" in str(got.grad_fn.next_functions)
     torch.testing.assert_close(torch.autograd.grad(got, args, seed), slopes, rtol=0.02, atol=1e-4)
     assert not is_direct or max(scratch) <= args[0].nbytes
+
+
+def _edges(x, *rows):
+    return [torch.tensor(row, device=x.device) for row in rows]
+
+
+def _boxes(x):
+    return torch.tensor([[0.5, 1, 7, 8]] * 2, device=x.device)
+
+
+# A call, the shapes, and the most bytes that a buffer of either pass may have.
+INDEXED = {
+    "gather": (lambda x: jo.gather(x, *_edges(x, [1, 0] * 20)), [(2, 35)], 40 * 35 * 2),
+    "segment_sum": (lambda x: jo.segment_sum(x, *_edges(x, [1, 0] * 20), 2), [(40, 9)], 720),
+    "propagate": (
+        lambda x, w: jo.propagate(x, *_edges(x, [7, 0, 3], [1, 0, 1]), 2, weights=w),
+        [(8, 41), (3,)],
+        8 * 41 * 4,  # its gradient is summed in float32
+    ),
+    "box_iou": (jo.box_iou, [(20, 4), (24, 4)], 20 * 24 * 2),
+    "aligned": (lambda a, b: jo.box_iou(a, b, aligned=True), [(20, 4), (20, 4)], 20 * 4 * 2),
+    "roi_align": (lambda x: jo.roi_align(x, _boxes(x), 6), [(1, 9, 4, 4)], None),
+}
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", INDEXED)
+def test_ops_that_index(name, device, tensor_on, scratch, rng):
+    call, shapes, most = INDEXED[name]
+    args = [tensor_on(rng.normal(size=s)).bfloat16().requires_grad_() for s in shapes]
+    got = call(*args)
+    assert "JitopsPlan" in str(got.grad_fn)
+    seed = torch.rand_like(got)
+    slopes = torch.autograd.grad(got, args, seed)
+    assert max(scratch) <= most if most else 2 * got.nbytes not in scratch
+
+    wide = [x.detach().float().requires_grad_() for x in args]
+    want = call(*wide)
+    wanted = [want, *torch.autograd.grad(want, wide, seed.float())]
+    torch.testing.assert_close([got, *slopes], [x.bfloat16() for x in wanted])
 
 
 def test_variances_stay_float32_and_arrays_are_replayed(device, scratch, rng):
