@@ -274,7 +274,8 @@ class _Torch(Replayed):
 
     def layout_of(self, x: Array) -> Any:
         if self.dtype_name(x) == "bfloat16":
-            return BFLOAT16, *self.layout_of(x.detach().view(sys.modules["torch"].int16))[1:]
+            bits = self.bits(x)
+            return BFLOAT16, bits.shape, bits.strides
         view = self.unwrap(x)
         return view.dtype, view.shape, view.strides
 

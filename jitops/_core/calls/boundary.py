@@ -92,7 +92,7 @@ class Boundary:
     _traced: str | None = None
     _bridge: Any = None
     _under_torch = False  # whether torch differentiates an argument
-    _is_direct = False  # whether an argument has gone on unwidened, as later ones then do
+    _has_direct = False  # whether an argument has gone on unwidened, as later ones then do
     _contexts: contextlib.ExitStack | None = None
 
     def __init__(self, arguments: Iterable[tuple[str, Any]], op: str = "") -> None:
@@ -164,17 +164,21 @@ class Boundary:
         if kind is TRACED and role & _CONSTANT:
             return self.take(name, value.array, role)
         dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
+        is_direct = False
         if dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
             self.halves[name] = (dtype, value)
-            if role & _DIRECT and self._reads_directly(value, dtype):
-                return self._unwidened(name, kind, value, dtype)
-            value = kind.astype(value, "float32")
+            is_direct = bool(role & _DIRECT) and self._reads_directly(value, dtype)
+            if not is_direct:
+                value = kind.astype(value, "float32")
         try:
-            raw = kind.unwrap(value)
+            raw = kind.bits(value) if is_direct else kind.unwrap(value)
         except TypeError as error:
             raise _named(name, error) from None
         if kind is JAX:
             self._borrowed.append(raw)
+        if is_direct:
+            self._has_direct = True
+            return unwidened(raw, dtype)
         if raw.dtype not in PLAIN_DTYPES:
             raw = _supported(name, raw, role)
         if kind is TRACED:
@@ -198,20 +202,10 @@ class Boundary:
     def _reads_directly(self, value: Array, dtype: str) -> bool:
         return (
             not (self._under_torch or TRACED in self._kinds)
-            and (self._is_direct or is_large(value))
+            and (self._has_direct or is_large(value))
             and getattr(value.dtype, "isnative", True)
             and (dtype == "bfloat16" or self.device != CPU or cpu_converts())
         )
-
-    def _unwidened(self, name: str, kind: Kind, value: Array, dtype: str) -> Array:
-        try:
-            bits = kind.bits(value)
-        except TypeError as error:
-            raise _named(name, error) from None
-        if kind is JAX:
-            self._borrowed.append(bits)
-        self._is_direct = True
-        return unwidened(bits, dtype)
 
     def _widened(self, name: str, value: Widened, role: int) -> Array:
         if value.name == "bfloat16" or not role & _KEEP_HALF:

@@ -148,20 +148,21 @@ def stored(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return narrow(builder, kind.stored, current_target() == "cuda", value)
 
 
-def _vector_at(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
+def vector_at(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
+    """Within an intrinsic, a pointer to so many elements, as they are stored, as one vector."""
     first = first_element(context, builder, kind, memory) if is_array(kind) else memory
     element = _I16 if is_halves(kind) else context.get_data_type(kind.dtype)
     return builder.bitcast(builder.gep(first, [at]), ir.VectorType(element, lanes).as_pointer())
 
 
 def load_vector(context: Any, builder: Any, kind: Any, memory: Any, at: Any, lanes: int) -> Any:
-    """Within an intrinsic for the CPU, floats from an array, `Halves` or a pointer."""
-    values = builder.load(_vector_at(context, builder, kind, memory, at, lanes), align=1)
-    return loaded(context, builder, kind, values)
+    """Within an intrinsic for the CPU, numbers from an array, `Halves` or a pointer."""
+    values = builder.load(vector_at(context, builder, kind, memory, at, lanes), align=1)
+    return loaded(context, builder, kind, values) if is_halves(kind) else values
 
 
 def store_vector(context: Any, builder: Any, kind: Any, memory: Any, at: Any, values: Any) -> None:
-    place = _vector_at(context, builder, kind, memory, at, values.type.count)
+    place = vector_at(context, builder, kind, memory, at, values.type.count)
     builder.store(stored(context, builder, kind, values), place, align=1)
 
 

@@ -16,17 +16,15 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.jit.compile import rule, variant
-from jitops._core.jit.halves import first_element, is_array, loaded, stored
+from jitops._core.jit.halves import first_element, is_array, loaded, stored, vector_at
 
 WIDEST = 16  # bytes in one load
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
     """A pointer to `width` elements of a flat array as one vector, and its alignment."""
-    first = builder.gep(first_element(context, builder, kind, array), [at])
-    element = first.type.pointee
-    size = width * context.get_abi_sizeof(element)
-    return builder.bitcast(first, ir.VectorType(element, width).as_pointer()), min(size, WIDEST)
+    pointer = vector_at(context, builder, kind, array, at, width)
+    return pointer, min(width * context.get_abi_sizeof(pointer.type.pointee.element), WIDEST)
 
 
 @functools.cache

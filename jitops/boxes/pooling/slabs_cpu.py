@@ -83,6 +83,7 @@ def _move_in(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
 
 @rule
 def _move_out(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
+    """The reverse. One rule for both would not compile for `Halves`, which go only one way."""
     here, there, count = _places(part, start)
     if part[4]:
         _copy(x, there, slab, here, end - start, count)

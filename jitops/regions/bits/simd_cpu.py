@@ -12,6 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.halves import load_vector, vector_at
+
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 # Eight entries for each byte of run starts: how many runs after the first element's each element
@@ -22,16 +24,6 @@ SPREADS = np.array(
     np.int8,
 ).ravel()
 MASKS = SPREADS.size // 2
-
-
-def address_of(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
-    return builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
-
-
-def load_lanes(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
-    return builder.load(address_of(context, builder, kind, array, at, lanes), align=1)
 
 
 def splat(builder: Any, x: Any, lanes: int) -> Any:
@@ -54,7 +46,7 @@ def differ_from(typing: Any, array: Any, at: Any, value: Any) -> Any:
     """The bits ``array[at + k] != value``."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = load_lanes(context, builder, array, args[0], args[1], 64)
+        elements = load_vector(context, builder, array, args[0], args[1], 64)
         return _unequal(builder, elements, splat(builder, args[2], 64))
 
     return types.uint64(array, types.int64, array.dtype), build
@@ -66,7 +58,7 @@ def differ(typing: Any, array: Any, at: Any, other: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _unequal(
-            builder, *(load_lanes(context, builder, array, args[0], i, 64) for i in args[1:])
+            builder, *(load_vector(context, builder, array, args[0], i, 64) for i in args[1:])
         )
 
     return types.uint64(array, types.int64, types.int64), build
@@ -77,7 +69,7 @@ def differ_from_ramp(typing: Any, array: Any, at: Any, first: Any) -> Any:
     """The bits ``array[at + k] != first + k``, for integers."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = load_lanes(context, builder, array, args[0], args[1], 64)
+        elements = load_vector(context, builder, array, args[0], args[1], 64)
         ramp = builder.add(splat(builder, args[2], 64), elements.type(list(range(64))))
         return _unequal(builder, elements, ramp)
 
@@ -89,8 +81,8 @@ def copy_within(typing: Any, array: Any, to: Any, start: Any) -> Any:
     """``array[to : to + 64] = array[start : start + 64]``."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = load_lanes(context, builder, array, args[0], args[2], 64)
-        builder.store(elements, address_of(context, builder, array, args[0], args[1], 64), align=1)
+        elements = load_vector(context, builder, array, args[0], args[2], 64)
+        builder.store(elements, vector_at(context, builder, array, args[0], args[1], 64), align=1)
 
     return types.void(array, types.int64, types.int64), build
 
@@ -105,14 +97,14 @@ def paint_eight(
     """
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        choices = load_lanes(context, builder, table, args[2], args[3], 8)
-        picks, keep = (load_lanes(context, builder, spreads, args[4], i, 8) for i in args[5:])
+        choices = load_vector(context, builder, table, args[2], args[3], 8)
+        picks, keep = (load_vector(context, builder, spreads, args[4], i, 8) for i in args[5:])
         picks, picked = builder.zext(picks, ir.VectorType(_I32, 8)), choices.type(None)
         for lane in map(_I32, range(8)):  # becomes one permutation where the CPU has it
             choice = builder.extract_element(choices, builder.extract_element(picks, lane))
             picked = builder.insert_element(picked, choice, lane)
         painted = builder.and_(picked, builder.sext(keep, choices.type))
-        builder.store(painted, address_of(context, builder, out, args[0], args[1], 8), align=1)
+        builder.store(painted, vector_at(context, builder, out, args[0], args[1], 8), align=1)
 
     index = types.int64
     return types.void(out, index, table, index, spreads, index, index), build
@@ -123,7 +115,7 @@ def store_bits(typing: Any, out: Any, at: Any, word: Any) -> Any:
     """``out[at + k] = word >> k & 1``, for k < 64."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = address_of(context, builder, out, args[0], args[1], 64)
+        address = vector_at(context, builder, out, args[0], args[1], 64)
         bits = builder.bitcast(args[2], ir.VectorType(ir.IntType(1), 64))
         wide = ir.VectorType(context.get_data_type(out.dtype), 64)
         builder.store(builder.zext(bits, wide), address, align=1)

@@ -19,8 +19,9 @@ from numba.extending import intrinsic
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import rule
+from jitops._core.jit.halves import load_vector, vector_at
 from jitops.regions.bits.planes import I64, U
-from jitops.regions.bits.simd_cpu import address_of, load_lanes, splat, unequal_lanes
+from jitops.regions.bits.simd_cpu import splat, unequal_lanes
 
 LANES = 16
 _START = 2 * LANES  # of the panel in a buffer
@@ -29,8 +30,8 @@ _START = 2 * LANES  # of the panel in a buffer
 @intrinsic
 def _copy_vector(typing: Any, out: Any, to: Any, source: Any, at: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        elements = load_lanes(context, builder, source, args[2], args[3], LANES)
-        builder.store(elements, address_of(context, builder, out, args[0], args[1], LANES), align=1)
+        elements = load_vector(context, builder, source, args[2], args[3], LANES)
+        builder.store(elements, vector_at(context, builder, out, args[0], args[1], LANES), align=1)
 
     return types.void(out, types.int64, source, types.int64), build
 
@@ -49,7 +50,7 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
         index = at.type
 
         def load(which: int, place: Any) -> Any:
-            return load_lanes(context, builder, signature.args[which], args[which], place, LANES)
+            return load_vector(context, builder, signature.args[which], args[which], place, LANES)
 
         def variable(value: Any) -> Any:
             with builder.goto_entry_block():
@@ -100,7 +101,7 @@ def _search(typing: Any, heights: Any, origins: Any, values: Any, where: Any, un
 
         builder.position_at_end(done)
         for which, result in enumerate([best, origin] if tracks else [best]):
-            out = address_of(context, builder, signature.args[which], args[which], index(0), LANES)
+            out = vector_at(context, builder, signature.args[which], args[which], index(0), LANES)
             builder.store(builder.load(result), out, align=1)
         return builder.not_(unsettled)
 

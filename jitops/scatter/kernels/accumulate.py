@@ -103,7 +103,7 @@ def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) ->
     if not (table.size and slots.ids.size):
         return
     if may_overlap(table, memory_of(items)):
-        items = items.astype(items.dtype)
+        items = items.astype(items.dtype, order="C")
     if may_overlap(table, slots.ids):
         slots = slots.redirected(slots.ids.copy())
     if (

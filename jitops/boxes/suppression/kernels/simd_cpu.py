@@ -11,16 +11,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.halves import load_vector
+
 LANES = 16
 ALL_LANES = (1 << LANES) - 1
 _INDEX = ir.IntType(32)
-
-
-def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(context.get_value_type(kind.dtype), LANES)
-    address = builder.bitcast(builder.gep(data, [start]), vector.as_pointer())
-    return builder.load(address, align=kind.dtype.bitwidth // 8)
 
 
 def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
@@ -37,9 +32,8 @@ def at_most(typing: Any, array: Any, start: Any, limits: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         passed = None
         for k in range(len(limits)):
-            values = _load(
-                context, builder, array, args[0], builder.add(args[1], args[1].type(k * LANES))
-            )
+            at = builder.add(args[1], args[1].type(k * LANES))
+            values = load_vector(context, builder, array, args[0], at, LANES)
             limit = builder.insert_element(values, builder.extract_value(args[2], k), _INDEX(0))
             below = builder.fcmp_ordered("<=", values, _shuffle(builder, limit, [0] * LANES))
             passed = below if passed is None else builder.and_(passed, below)
@@ -53,7 +47,7 @@ def least(typing: Any, array: Any, start: Any) -> Any:
     """The minimum of ``array[start : start + 16]``, which must hold no NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _load(context, builder, array, args[0], args[1])
+        values = load_vector(context, builder, array, args[0], args[1], LANES)
         for half in (8, 4, 2, 1):
             low = _shuffle(builder, values, list(range(half)))
             high = _shuffle(builder, values, list(range(half, 2 * half)))
