@@ -1,9 +1,10 @@
-"""The targets that need no peer: start-up, tiny calls, memory, and growth with the input."""
+"""The targets that need no peer: start-up, tiny calls, memory, growth and memory traffic."""
 
 import argparse
 import collections
 import compileall
 import functools
+import itertools
 import math
 import statistics
 import subprocess
@@ -16,7 +17,7 @@ import tracemalloc
 import numpy as np
 
 import jitops as jo
-from benchmarks import boxes, regions, scatter, startup
+from benchmarks import boxes, floors, regions, scatter, startup
 from benchmarks.race import keep_freed_memory, sample
 
 
@@ -128,16 +129,16 @@ def memory():
             "x",
             1.5,
         )
-    for order in "CF":
-        x = scatter.make_data(2048, 2048).copy(order)
+    for order, dtype in itertools.product("CF", ("float32", "float16", "uint8")):
+        x = abs(scatter.make_data(2048, 2048)).astype(dtype, order)
         for name, job, output in (
             ("moments", call(jo.moments, x, 1), 0),
-            ("layer_norm", call(jo.layer_norm, x), 1),
+            ("layer_norm", call(jo.layer_norm, x), 8 if dtype == "uint8" else 1),
             ("huber", call(jo.losses.huber, x, x), 0),
             ("softmax_cross_entropy", call(jo.losses.softmax_cross_entropy, x, np.arange(2048)), 0),
         ):
             report(
-                f"{name}, {order} order: temporaries / input",
+                f"{name}, {dtype}, {order}: temporaries / input",
                 peak_bytes(job) / x.nbytes - output,
                 "x",
                 0.5,
@@ -161,8 +162,13 @@ def growth():
         report(f"{name}: 100M values / 10M", large / medium, "x", limit)
 
 
+def traffic():
+    for name, milliseconds, ratio in floors.ratios():
+        report(f"{name}: {milliseconds:.2f} ms / plain pass", ratio, "x")
+
+
 def main():
-    parts = {part.__name__: part for part in (start_up, tiny_calls, memory, growth)}
+    parts = {part.__name__: part for part in (start_up, tiny_calls, memory, growth, traffic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -58,9 +58,7 @@ def tensor_on(device, monkeypatch):
 def _no_plans_from_other_tests(monkeypatch):
     """They may have been recorded under other thresholds."""
     used, run = set(), replay.Plans.run
-    monkeypatch.setattr(
-        replay.Plans, "run", lambda self, values: used.add(self) or run(self, values)
-    )
+    monkeypatch.setattr(replay.Plans, "run", lambda self, *args: used.add(self) or run(self, *args))
     recorded, record = {}, host_plans.NumPyPlans._recorded
     monkeypatch.setattr(
         host_plans.NumPyPlans,

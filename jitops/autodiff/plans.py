@@ -66,6 +66,7 @@ class _Passes:
             reached = zip(leaves, inputs, strict=True)
             gradients = [widening.narrowed(found[at], x) for at, x in reached if at in found]
         there, back = widening.settled(recording, outputs + gradients, forward, recording.steps)
+        call.require_gain(recording, there)
         self.outputs, self._seeds = len(outputs), [*map(kind.layout_for, seeds)]
         self.has_gradient = [leaf in found for leaf in leaves]
         read, own = buffers_in(back), {*map(buffer_of, inputs + outputs)}
@@ -130,17 +131,26 @@ def _for_variables(name: str, body: Body, call: Call, values: tuple[Any, ...]) -
 
 
 def _for_tensors(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
-    passes = _Passes(body, call, values)
+    passes, is_from_first = _Passes(body, call, values), call.is_large()
+    stride = sys.modules["torch"].Tensor.stride
 
     def replay(call: Call) -> Any:
         # Torch refuses to save an inference tensor. Its checkpoints run an op twice, and expect it
         # to save the same tensors, though a plan may have been made in between.
-        if any(x.is_inference() for x in call.arrays) or has_hooks():
+        if any(x.is_inference() for x in call.arrays):
             return None
-        outputs = _function().apply((passes, call.addresses), *call.arrays)
+        if (hooked := has_hooks()) and not is_from_first:
+            return None
+        describe = _layout if hooked else stride
+        outputs = _function().apply((passes, call.addresses, describe), *call.arrays)
         return outputs if passes.several else outputs[0]
 
     return replay
+
+
+def _layout(x: Array) -> Any:
+    """All that a hook might change in a tensor that it gives back."""
+    return x.stride(), x.shape, x.dtype, x.device, x.is_neg()
 
 
 def _recomputed(passes: _Passes, saved: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
@@ -161,24 +171,24 @@ def _function() -> Any:
     class JitopsPlan(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod
         def forward(ctx: Any, how: Any, *tensors: Array) -> tuple[Array, ...]:
-            passes, addresses = how
+            passes, addresses, describe = how
             made = passes.forward(addresses)
             read = [*itertools.compress(made, passes.is_read)]
             # A result's `data` has a version of its own, so the result may still be changed.
             saved = *tensors, *made[passes.outputs :], *[y.data for y in read]
             ctx.save_for_backward(*saved)
-            ctx.how, ctx.strides = (passes, Versions(read)), [x.stride() for x in saved]
+            ctx.how = passes, Versions(read), describe, [*map(describe, saved)]
             return tuple(made[: passes.outputs])
 
         @staticmethod
         def backward(ctx: Any, *seeds: Array) -> tuple[Array, ...]:
             saved, found = ctx.saved_tensors, None  # raises if one has changed or has been freed
-            passes, read = ctx.how
+            passes, read, describe, layouts = ctx.how
             inputs = saved[: len(passes.has_gradient)]
             if not (
                 torch.is_grad_enabled() or in_dual_level() or read.changed() or torch_transform()
             ):
-                if ctx.strides == [x.stride() for x in saved]:  # one's `data` may be another
+                if layouts == [*map(describe, saved)]:  # one's `data` may be another
                     found = passes.backward(saved, seeds)
             return None, *(found or _recomputed(passes, inputs, seeds))
 

@@ -17,6 +17,7 @@ import numpy as np
 from jitops._core import tree
 from jitops._core.arrays.kinds import Array, Traced, as_array, detach, device_of, is_native, kind_of
 from jitops._core.arrays.layout import is_permuted_dense
+from jitops._core.arrays.unwidened import memory_of
 from jitops._core.arrays.writes import clock, held_log
 from jitops._core.calls.boundary import is_plain
 from jitops._core.devices import device_name, name_failure
@@ -235,7 +236,7 @@ def _checked(node: Node, position: int, gradient: Any) -> Array:
     gradient = as_array(gradient)
     x, plain = as_array(x), detach(gradient)
     problem: tuple[type[Exception], str, str]
-    if kind_of(plain) is not kind_of(x) or device_of(plain) != device_of(x):
+    if kind_of(memory_of(plain)) is not kind_of(memory_of(x)) or device_of(plain) != device_of(x):
         problem = TypeError, _describe(x), _describe(plain)
     elif plain.dtype != x.dtype and plain.dtype != x.dtype.newbyteorder("="):
         problem = TypeError, f"dtype {x.dtype}", f"dtype {plain.dtype}"

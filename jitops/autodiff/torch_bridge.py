@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from jitops._core import tree
 from jitops._core.arrays.kinds import TORCH, Array, detach, is_native
 from jitops._core.arrays.layout import unexpanded
+from jitops._core.arrays.unwidened import Unwidened, in_full, is_half, unwidened
 from jitops._core.calls.boundary import Boundary
 from jitops._core.tracers import has_tangent, in_dual_level
 from jitops.autodiff.tangents import push_forward
@@ -80,6 +82,26 @@ class _Saved(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _Narrow(NamedTuple):
+    """Stands for an `Unwidened` array."""
+
+    bits: Any
+    stored: str
+    dtype: Any
+
+
+def _tensor_of(x: Array, like: Array) -> Array:
+    return TORCH.from_bits(x.bits, x.stored, like) if is_half(x) else TORCH.wrap(x, like)
+
+
+def _viewed(tensor: Array, is_direct: bool, record: bool) -> tuple[Array, Array]:
+    """A tensor and its array. One that was `Unwidened` is so again, unless the pass is recorded."""
+    if is_direct and not record:
+        return tensor, unwidened(TORCH.bits(tensor), TORCH.dtype_name(tensor))
+    tensor = tensor.float() if is_direct else tensor
+    return tensor, TORCH.unwrap(tensor)
+
+
 def _mapped(function: Any, args: Any, options: dict[str, Any], out: Any) -> tuple[Any, Any, Any]:
     return (
         [*map(function, args)],
@@ -94,9 +116,14 @@ class _Recording:
     def __init__(self, inputs: list[Variable], outputs: list[Variable], saved: list[Array]) -> None:
         """`saved` starts with the tensors of `inputs`, and is extended."""
         self.inputs, self.given, self.results = len(inputs), len(saved), Versions(())
-        places = {id(x.array): _Saved(i, x.shape) for i, x in enumerate(inputs)}
+        self.is_direct = [[is_half(x.array) for x in side] for side in (inputs, outputs)]
+        places: dict[int, Any] = {id(x.array): _Saved(i, x.shape) for i, x in enumerate(inputs)}
 
-        def put(x: Any) -> Any:
+        def put(x: Any) -> Any:  # no recursion, whose cycle would keep `saved` from being freed
+            is_narrow = isinstance(x, Unwidened) and id(x) not in places
+            return _Narrow(place(x.bits), x.stored, x.dtype) if is_narrow else place(x)
+
+        def place(x: Any) -> Any:
             if id(x) not in places:
                 if not is_native(x):
                     return x
@@ -119,11 +146,18 @@ class _Recording:
             for x in calls
         ]
 
-    def restore(self, saved: Sequence[Array]) -> tuple[Bridge, list[Node], list[Any]]:
+    def restore(self, saved: Sequence[Array], record: bool) -> tuple[Bridge, list[Node], list[Any]]:
         """The inputs, the calls and the source of each output, made anew around what torch kept."""
-        arrays = dict(enumerate(map(TORCH.unwrap, saved[: self.inputs])))
+        inputs = [*map(_viewed, saved, self.is_direct[0], repeat(record))]
+        arrays = {i: array for i, (_, array) in enumerate(inputs)}
 
         def get(x: Any) -> Any:
+            if type(x) is not _Narrow:
+                return fetch(x)
+            narrow = unwidened(fetch(x.bits), *x[1:])
+            return in_full(narrow) if record else narrow
+
+        def fetch(x: Any) -> Any:
             if type(x) is not _Saved:
                 return x
             if x.position not in arrays:
@@ -133,7 +167,7 @@ class _Recording:
             return arrays[x.position]
 
         bridge = Bridge()
-        nodes: list[Any] = [source_of(bridge.watch(saved[i], x))[0] for i, x in arrays.items()]  # type: ignore[index]
+        nodes: list[Any] = [source_of(bridge.watch(*pair))[0] for pair in inputs]  # type: ignore[index]
         for primitive, held, links, site in self.calls:
             parents = [link and (nodes[link[0]], link[1]) for link in links]
             nodes.append(Node(primitive, *_mapped(get, *held), parents, site))
@@ -143,34 +177,34 @@ class _Recording:
 
     def _give(self, bridge: Bridge, results: list[Array], saved: Sequence[Array]) -> list[Array]:
         results = bridge.attach(results, saved[self.inputs : self.given])
-        return [TORCH.wrap(x, saved[0]) if is_native(x) else x for x in results]
+        return [_tensor_of(x, saved[0]) if is_native(x) else x for x in results]
 
     def backward(self, saved: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
         given = (*saved[: self.inputs], *gradients)
         record = sys.modules["torch"].is_grad_enabled() or any(map(has_tangent, given))
-        bridge, nodes, sources = self.restore(saved)
+        bridge, nodes, sources = self.restore(saved, record)
         leaves, calls = nodes[: self.inputs], nodes[self.inputs :]
-        seeds = [*_taken(bridge, sources, gradients)]
+        seeds = [*_taken(bridge, sources, gradients, self.is_direct[1], record)]
         with setting(recording, record):
             found = backpropagate(seeds, calls, set(leaves), trace=traced if record else None)
         results = unshared([found.get(leaf) for leaf in leaves], [detach(g) for _, g in seeds])
         return self._give(bridge, results, saved)
 
     def forward(self, saved: Sequence[Array], tangents: Any, values: list[Array]) -> list[Array]:
-        bridge, nodes, sources = self.restore(saved)
+        bridge, nodes, sources = self.restore(saved, True)
         record = any(map(TORCH.needs_grad, bridge.tensors))
-        given = dict(_taken(bridge, nodes[: self.inputs], tangents))
+        given = dict(_taken(bridge, nodes[: self.inputs], tangents, self.is_direct[0], True))
         outputs = [*map(traced, values, sources)]
         with setting(recording, True):
             results = push_forward(outputs, nodes[self.inputs :], given, record)
         return self._give(bridge, results, saved)
 
 
-def _taken(bridge: Bridge, places: Iterable[Any], tensors: Iterable[Array]) -> Any:
+def _taken(bridge: Bridge, places: Any, tensors: Any, direct: list[bool], record: bool) -> Any:
     """Each place that has a tensor, with its array, which is watched if torch differentiates it."""
-    for place, tensor in zip(places, tensors, strict=True):
+    for place, tensor, is_direct in zip(places, tensors, direct, strict=True):
         if place and tensor is not None:
-            array = TORCH.unwrap(tensor)
+            tensor, array = _viewed(tensor, is_direct, record)
             yield place, bridge.watch(tensor, array) if TORCH.needs_grad(tensor) else array
 
 
@@ -207,7 +241,7 @@ def _function() -> Any:
             if in_dual_level():
                 ctx.save_for_forward(*saved)
                 ctx.arrays = [y.array for y in outputs]
-            results = tuple(TORCH.wrap(y.array, tensors[0]) for y in outputs)
+            results = tuple(_tensor_of(y.array, tensors[0]) for y in outputs)
             recorded.results = Versions(results)
             return results
 

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from jitops._core.arrays.kinds import Array
+from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     floats,
@@ -49,7 +50,7 @@ def _measure(formula: Formula, a: Array, b: Array, aligned: bool, offset: int) -
 
 
 @promotes
-@op("a", "b", results=paired, stacks=("a", "b"))
+@op(a=Role.DIRECT, b=Role.DIRECT, pairwise=True, results=paired, stacks=("a", "b"))
 def box_iou(
     a: Array,
     b: Array,
@@ -139,7 +140,7 @@ def box_area(boxes: Array, *, offset: int = 0, ndim: int = 2) -> Array:
 
 
 @promotes
-@op("a", "b", results=paired, stacks=("a", "b"))
+@op(a=Role.DIRECT, b=Role.DIRECT, pairwise=True, results=paired, stacks=("a", "b"))
 def rotated_box_iou(a: Array, b: Array, *, aligned: bool = False) -> Array:
     """The IoU of every rotated box in `a` with every one in `b`.
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float, cast
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.indices import require_in_range
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -25,17 +26,27 @@ from jitops._core.checks import (
     require_integers,
     require_last_axis,
 )
+from jitops._core.jit.coded import patches_coded
 from jitops._core.jit.compile import rule
+from jitops._core.loops.axes import in_memory_order
+from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule, sum_rule
-from jitops._core.loops.exponential_sums import LOG_TOTAL, scaled_softmax, top_and, top_and_total
+from jitops._core.loops.exponential_sums import (
+    EXP_COST,
+    INVERSE,
+    LOG_TOTAL,
+    scaled_softmax,
+    top_and,
+    top_and_total,
+)
 from jitops._core.loops.fold import fold_over
 from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.index import Each
 from jitops._core.loops.long_integers import as_logits
 from jitops._core.loops.row_steps import row_sums
 from jitops._core.loops.rows import Rows
-from jitops._core.rules.exponentials import below, log_probability, log_total
-from jitops._core.rules.scalar import like, masked
+from jitops._core.rules.exponentials import below, log_probability, log_total, probability
+from jitops._core.rules.scalar import expm1, like, masked
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.weighted import defused, reduce
 from jitops.losses.declarations import of_rows
@@ -86,10 +97,12 @@ def _of_classes(x: Array, ids: Array, *, unknown: Array) -> Array:
         return logarithm[:, 0] + np.where(picked == top[:, 0], 0, top[:, 0] - picked)
 
 
+@patches_coded
 @Each
-def _subtract_at_ids(row: Any, out: Any, ids: Any, g: Any) -> None:
-    if 0 <= ids[row] < out.shape[1]:
-        out[row, ids[row]] -= g[row]
+def _set_at_ids(row: Any, out: Any, n: int, ids: Any, g: Any, losses: Any) -> None:
+    """The loss tells the probability of the right class, which `out` may hold only rounded."""
+    if 0 <= ids[row] < n:
+        out[np.int64(row) * n + ids[row]] = masked(g[row], expm1(-losses[row]))
 
 
 def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array, *, unknown: Array) -> Array:
@@ -97,7 +110,7 @@ def _of_classes_rule(g: Array, out: Array, x: Array, ids: Array, *, unknown: Arr
         key = array_module(ids).arange(len(ids)), ids
         return scatter_sub(g[:, None] * softmax(defused(x, g, -math.inf)), key, g, mode="drop")
     gradient = scaled_softmax(x, g[:, None], (1,))
-    _subtract_at_ids.run(len(x), 4, gradient, dense(ids), dense(g))
+    _set_at_ids.run(len(x), 8, gradient.ravel(), x.shape[1], *map(dense, (ids, g, out)))
     return gradient
 
 
@@ -140,11 +153,26 @@ def _of_probabilities(x: Array, shares: Array) -> Array:
     return fold_over(_EXPECTED_SURPRISE, (1,), x.dtype, *operands)[0].ravel()
 
 
+_SUM = Fold(rule(lambda x: (x,)), 1, (0.0,))
+
+
+@rule
+def _excess(x: Any, share: Any, g: Any, top: Any, factor: Any, whole: Any) -> Any:
+    return masked(g, probability(x, top, factor) * whole - share)
+
+
+def _by_logits(x: Array, shares: Array, g: Array, *, axes: Shape) -> Array:
+    sums = *top_and(INVERSE, dense(x), axes), *fold_over(_SUM, axes, x.dtype, shares)
+    return map_rule(_excess, x.shape, x.dtype, x, shares, g, *sums, cost=EXP_COST)
+
+
 @_of_probabilities.defvjp_joint
 def _of_probabilities_rule(needed: Any, g: Array, out: Array, x: Array, shares: Array) -> Any:
     if is_recorded(g, x, shares):
         x, shares = defused(x, g, -math.inf), defused(shares, g)
-    by_x = needed[0] and _weighted(g, softmax(x) * shares.sum(1, keepdims=True) - shares)
+        by_x = needed[0] and _weighted(g, softmax(x) * np.sum(shares, 1, keepdims=True) - shares)
+    else:
+        by_x = needed[0] and in_memory_order(_by_logits, x, shares, g[:, None], axes=(1,))
     return by_x, needed[1] and _weighted(-g, log_softmax(x))
 
 
@@ -196,7 +224,7 @@ def softmax_cross_entropy(
         if check and _any_negative(detach(targets)):
             shares = _counted(targets, weights, batch)
             refuse_where("targets", shares, shares < 0, "not be negative")
-        each = _each_example(_of_probabilities, logits, cast(targets, logits.dtype))
+        each = _each_example(_of_probabilities, logits, seen_as(targets, logits.dtype))
         return reduce(each, weights, reduction)
     if targets.shape != batch:
         raise ValueError(
@@ -221,7 +249,7 @@ _is_negative = rule(lambda x: like(x, x < 0))
 
 def _any_negative(x: Array) -> bool:
     """It waits for the GPU."""
-    x = as_float(x)
+    x = seen_as(x)
     return is_set(sum_rule(_is_negative, x.shape, x.dtype, x, result=_INT64).reshape(1))
 
 

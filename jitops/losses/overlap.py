@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, is_recorded
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     EVERYWHERE,
@@ -58,8 +58,8 @@ def box_iou_loss(
     if predictions.shape[-1:] != (4,):
         raise ValueError(f"predictions must have shape (..., 4), got {predictions.shape}")
     require_shape("targets", targets, predictions.shape, "predictions")
-    boxes = as_float(predictions)
+    boxes = seen_as(predictions)
     if is_recorded(boxes, targets):
         boxes, targets = defused(boxes, weights), defused(targets, weights)
-    overlap = box_iou(boxes, cast(targets, boxes.dtype), metric=metric, aligned=True)
+    overlap = box_iou(boxes, seen_as(targets, boxes.dtype), metric=metric, aligned=True)
     return evaluate(SHORTFALL, overlap, boxes.dtype.type(0), weights, reduction)

@@ -9,6 +9,7 @@ import numpy as np
 from jitops._core.arrays.dtypes import as_float, cast
 from jitops._core.arrays.kinds import Array, array_module, as_array, is_recorded
 from jitops._core.arrays.sorting import best_first
+from jitops._core.arrays.unwidened import in_full
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -154,7 +155,7 @@ def list_mle(
     shape, order = predictions.shape, best_first(targets)
     if order.size:
         order += array_module(order).arange(0, order.size, shape[-1]).reshape(*shape[:-1], 1)
-    scores = as_logits(predictions, (-1,))
+    scores = in_full(as_logits(predictions, (-1,)))
     if is_recorded(scores):
         # No index is out of range, and this mode does not wait to find that out.
         scores = gather(defused(scores, weights, -math.inf).reshape(order.size), order, mode="drop")

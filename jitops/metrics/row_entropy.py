@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.kinds import Array, array_module, is_recorded
 from jitops._core.arrays.layout import dense
 from jitops._core.jit.compile import rule
+from jitops._core.loops.elementwise import map_rule
+from jitops._core.loops.exponential_sums import EXP_COST, LOG_TOTAL, top_and
 from jitops._core.loops.row_steps import row_max, row_sums
 from jitops._core.loops.rows import Rows
-from jitops._core.rules.exponentials import below, decay
+from jitops._core.rules.exponentials import below, decay, log_probability
+from jitops._core.rules.scalar import like
 from jitops.autodiff import primitive
 from jitops.stats import log_softmax
 
@@ -50,7 +53,17 @@ def _probabilities_and_logs(logits: Array) -> tuple[Array, Array]:
     return np.exp(logs), np.where(logs == -math.inf, 0, logs)
 
 
+@rule
+def _slope(x: Any, top: Any, logarithm: Any, g: Any, entropy: Any, scale: Any) -> Any:
+    own = log_probability(x, top, logarithm)
+    return -g * decay(own) * ((like(x, 0) if own == -np.inf else own) / scale + entropy)
+
+
 def _row_entropy_rule(g: Array, out: Array, logits: Array, scale: float) -> Array:
+    if not is_recorded(g, out, logits):
+        x, kept = dense(logits), (*out.shape, 1)
+        rows = *top_and(LOG_TOTAL, x, (x.ndim - 1,)), g.reshape(kept), out.reshape(kept)
+        return map_rule(_slope, x.shape, x.dtype, x, *rows, x.dtype.type(scale), cost=EXP_COST)
     probabilities, logs = _probabilities_and_logs(logits)
     return -g[..., None] * probabilities * (logs / scale + out[..., None])
 

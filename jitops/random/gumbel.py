@@ -12,10 +12,12 @@ from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import new_key
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.arrays.variants import Variants
 from jitops._core.checks import refuse_where
-from jitops._core.jit.compile import kernel
+from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.threads import map_ranges, run_ranges
+from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.index import Each
 from jitops._core.rules.draws import exponential, uniform64
 from jitops._core.rules.scalar import log, rounded_product
@@ -24,13 +26,16 @@ u64 = np.uint64
 
 
 def _flat(x: Array) -> Array:
-    return dense(x, float_dtype(x.dtype)).ravel()
+    return dense(seen_as(x)).ravel()
+
+
+_grade = rule(lambda p: (p > 0) + 2 * (not 0 <= p < math.inf))
 
 
 def _require_distributions(probs: Array) -> None:
-    refuse_where("probs", probs, ~((probs >= 0) & (probs < math.inf)), "be finite and not negative")
-    top = probs.max(-1)
-    refuse_where("probs", top, top == 0, "have a positive sum in each row")
+    grades = map_rule(_grade, probs.shape, np.uint8, probs)
+    refuse_where("probs", probs, grades > 1, "be finite and not negative")
+    refuse_where("probs", probs[..., 0], ~grades.any(-1), "have a positive sum in each row")
 
 
 @kernel

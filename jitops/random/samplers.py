@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.allocation import empty
-from jitops._core.arrays.dtypes import as_float, cast
+from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, as_array
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import new_key
+from jitops._core.arrays.unwidened import result_like, seen_as
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -31,7 +32,7 @@ from jitops.autodiff import primitive
 from jitops.random.gumbel import pick, rank
 
 
-@op(probs=Role.CONSTANT, results=lambda probs: Spec(probs.shape[:-1], np.int64))
+@op(probs=Role.CONSTANT | Role.DIRECT, results=lambda probs: Spec(probs.shape[:-1], np.int64))
 def categorical(probs: Array, *, rng: Any = None, check: bool = True) -> Array:
     """Draw one class from each distribution on the last axis. One of probability 0 never comes.
 
@@ -99,7 +100,7 @@ def _add_normal(i: int, out: Array, x: Array, key: Any, sigma: float) -> None:
 
 @primitive
 def _noisy(x: Array, *, key: Any, sigma: float) -> Array:
-    out = empty(x, x.shape, x.dtype)
+    out = result_like(x, x.shape, x.dtype)
     _add_normal.run(out.size, 30, out.ravel(), dense(x).ravel(), key, sigma)
     return out
 
@@ -107,7 +108,7 @@ def _noisy(x: Array, *, key: Any, sigma: float) -> Array:
 _noisy.defvjp(lambda g, out, x, key, sigma: g)
 
 
-@op("x", sigma=Role.NUMBER, results=FLOATS)
+@op(x=Role.DIRECT, sigma=Role.NUMBER, results=FLOATS)
 def add_noise(x: Array, sigma: Array, *, rng: Any = None) -> Array:
     """Add Gaussian noise. It is differentiable in both arguments, and never waits for the GPU.
 
@@ -124,7 +125,7 @@ def add_noise(x: Array, sigma: Array, *, rng: Any = None) -> Array:
     >>> noisy.dtype, round(float(noisy.std()), 1)
     (dtype('float32'), 2.0)
     """
-    x = as_float(x)
+    x = seen_as(x)
     if isinstance(sigma, int | float):
         sigma = as_finite("sigma", sigma, 0)
         return _noisy(x, key=new_key(rng, x), sigma=sigma)

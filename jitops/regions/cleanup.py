@@ -15,7 +15,7 @@ from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import Count, Spec
 from jitops._core.checks import as_axes, as_int, as_real
-from jitops.regions.bits.source import runs_backwards
+from jitops.regions.bits.source import MASK, runs_backwards, zeros_in
 from jitops.regions.checks import check_labels, warn_of_mask
 from jitops.regions.grid.frames import as_mask, frame_of
 from jitops.regions.labeling.components import label_images
@@ -176,7 +176,7 @@ def _without_holes(gaps: Array, rank: int, axes: tuple[int, ...], max_size: floa
     return look_up(enclosed, parts, array_module(gaps).empty(gaps.shape, np.bool_))
 
 
-@op(mask=Role.CONSTANT, narrow=None, cpu_plans=False, results=as_mask)
+@op(mask=MASK, narrow=None, cpu_plans=False, results=as_mask)
 def fill_holes(
     mask: Array,
     *,
@@ -213,6 +213,8 @@ def fill_holes(
     most = math.inf if max_size is None else as_real("max_size", max_size, 0)
     if not mask.size or not chosen:
         return mask.astype(np.bool_)
-    if runs_backwards(gaps := mask == 0):  # any numbering will do, so work in the memory's order
+    if runs_backwards(
+        gaps := zeros_in(mask)
+    ):  # any numbering will do, so work in the memory's order
         return _without_holes(gaps.T, rank, tuple(mask.ndim - 1 - axis for axis in chosen), most).T
     return _without_holes(gaps, rank, chosen, most)

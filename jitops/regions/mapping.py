@@ -16,14 +16,13 @@ from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import lowest_bit
 from jitops.regions.bits.planes import ONE, U
-from jitops.regions.bits.words import fetch_ahead, unequal
+from jitops.regions.bits.words import fetch_ahead, fill_run, unequal
 from jitops.regions.checks import check_labels
 from jitops.regions.grid.frames import frame_of
 from jitops.regions.grid.neighbours import piece_at, pieces_of
 from jitops.regions.measure.slots import exact_ids, scrambled, slots_of
 
 _EXACT_IN_FLOAT64 = 2**53
-_STRETCH = 16
 
 
 @rule
@@ -41,10 +40,7 @@ def _looked_up(label: Any, table: Any, others: Any) -> Any:
 
 @Each
 def _replace(piece: Any, labels: Any, out: Any, table: Any, cut: Any, others: Any) -> None:
-    """Look a label up only where it differs from the one before. Without `others`, they stay.
-
-    Each run writes a whole stretch, since a loop of its own length would be mispredicted.
-    """
+    """Look a label up only where it differs from the one before. Without `others`, they stay."""
     _, lo, hi = piece_at(piece, cut)
     for first in range(lo, hi, 64):
         count = min(64, hi - first)
@@ -54,13 +50,7 @@ def _replace(piece: Any, labels: Any, out: Any, table: Any, cut: Any, others: An
         at = first
         while lasts:
             end, lasts = first + lowest_bit(lasts) + 1, lasts & (lasts - ONE)
-            value = _looked_up(labels[U(at)], table, others)
-            while at < end and at + _STRETCH <= hi:
-                for k in range(_STRETCH):
-                    out[U(at + k)] = value
-                at += _STRETCH
-            for k in range(at, end):
-                out[U(k)] = value
+            fill_run(out, at, end, hi, _looked_up(labels[U(at)], table, others))
             at = end
 
 

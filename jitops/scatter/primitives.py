@@ -10,6 +10,7 @@ from jitops._core.arrays.allocation import empty, require_memory
 from jitops._core.arrays.dtypes import cast
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import bits_of, is_half, result_like
 from jitops._core.jit.compile import rule
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.shapes import unbroadcast
@@ -17,7 +18,7 @@ from jitops.autodiff.tape import Part
 from jitops.scatter.kernels import summary_cpu, summary_cuda
 from jitops.scatter.kernels.accumulate import counts, fold_copy, fold_in_place, last_items, reduce
 from jitops.scatter.kernels.combine import ADD, ASSIGN, DIV, MAX, MUL, SUB, Combine
-from jitops.scatter.kernels.summaries import LOGSUMEXP, MEAN, Summary, exponential_below
+from jitops.scatter.kernels.summaries import LOGSUMEXP, MEAN, VARIANCE, Summary, exponential_below
 from jitops.scatter.kernels.take import take
 from jitops.scatter.slots import Slots
 from jitops.scatter.values import rounded
@@ -27,12 +28,14 @@ _FLOAT64 = np.dtype(np.float64)
 
 @primitive
 def gather(x: Array, *, slots: Slots, fill: Any = 0) -> Array:
+    if is_half(x):
+        return x.on(take(x.bits, slots, bits_of(fill, x.stored)))
     return take(x, slots, x.dtype.type(fill))
 
 
 @primitive
 def segment(data: Array, *, slots: Slots, combine: Combine, dtype: Any) -> Array:
-    return reduce(data, slots, combine, dtype)
+    return reduce(data, slots, combine, dtype, new=result_like)
 
 
 @primitive
@@ -149,7 +152,8 @@ def summarize(data: Array, *, slots: Slots, summary: Summary, ending: tuple[floa
 
     The result has the dtype of the latter.
     """
-    out = empty(data, slots.table_shape, ending[1].dtype)
+    new = empty if summary is VARIANCE else result_like
+    out = new(data, slots.table_shape, ending[1].dtype)
     if out.size:
         summary_cpu.summarize(out.ravel(), dense(data).ravel(), slots, summary, *ending)
     slots.check()

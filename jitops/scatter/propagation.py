@@ -8,8 +8,9 @@ import numpy as np
 
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.dtypes import cast, float_dtype
-from jitops._core.arrays.kinds import Array, array_module, detach
+from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import result_like, seen_as
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
@@ -36,8 +37,10 @@ def _or_empty(weights: Array, like: Array) -> Array:
 
 
 @primitive
-def _propagate(x: Array, weights: Array, *, edges: Edges, combine: Combine = ADD) -> Array:
-    out = empty(x, edges.targets.table_shape, x.dtype)
+def _propagate(
+    x: Array, weights: Array, *, edges: Edges, combine: Combine = ADD, new: Any = empty
+) -> Array:
+    out = new(x, edges.targets.table_shape, x.dtype)
     if out.size and x.size and edges.targets.ids.size:
         _pass_messages(out.ravel(), dense(x).ravel(), _or_empty(weights, x), edges, combine)
     else:
@@ -57,7 +60,15 @@ def _products(a: Array, b: Array, *, edges: Edges) -> Array:
 
 @_propagate.defvjp_joint
 def _propagate_rule(
-    needed: Any, g: Array, out: Array, x: Array, weights: Array, *, edges: Edges, combine: Any = ADD
+    needed: Any,
+    g: Array,
+    out: Array,
+    x: Array,
+    weights: Array,
+    *,
+    edges: Edges,
+    combine: Any = ADD,
+    **_: Any,
 ) -> Any:
     if combine is not ADD:  # tied messages share the gradient equally
         gate = Gate(detach(x), _or_empty(detach(weights), x), detach(out), False)
@@ -180,7 +191,9 @@ def propagate(
         require_shape("weights", weights, sources.shape, "sources")
     dtype, working = _dtypes(x, weights, reduce)
     edges, weights = Edges(*ends), None if weights is None else cast(weights, working)
-    out = _propagate(cast(x, working), weights, edges=edges, combine=combine)
+    is_read = reduce == "mean" or (combine is not ADD and is_recorded(x, weights))
+    new = empty if is_read else result_like
+    out = _propagate(seen_as(x, working), weights, edges=edges, combine=combine, new=new)
     if reduce == "mean":
         return _averaged(out, _degrees(edges, x), fill=np.nan)
     if combine is ADD or dtype == working:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, detach, is_recorded
+from jitops._core.arrays.unwidened import is_half
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -26,7 +27,7 @@ _INDICES = Role.CONSTANT | Role.TUPLE | Role.NUMBER
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _whole_fold = uninterrupted(fold_in_place)
 _scatter_op = op(
-    target=Role.INPLACE | Role.KEEP_HALF,
+    target=Role.INPLACE | Role.KEEP_HALF | Role.DIRECT,
     indices=_INDICES,
     updates=Role.NUMBER | Role.STORED | Role.DIRECT,
     results=lambda target: target,
@@ -58,7 +59,8 @@ def _scatter(
         write = fold_in_place if slots.ids.size * slots.outer * slots.inner < GRAIN else _whole_fold
         write(target, updates, slots, combine)
         return target
-    if dtype is working:
+    is_read = combine not in (ASSIGN, ADD, SUB) and is_recorded(target, updates)  # the result
+    if dtype is working and not (is_read and is_half(detach(target))):
         return primitives.scatter(target, updates, slots=slots, combine=combine)
     result = primitives.scatter(target.astype(working), updates, slots=slots, combine=combine)
     return rounded(result, dtype)
@@ -264,7 +266,7 @@ def _gathered(x: Spec, indices: Any, axis: int) -> Spec:
     return Spec((*x.shape[:axis], *items, *x.shape[axis + len(parts) :]), x.dtype)
 
 
-@op(x=Role.KEEP_HALF | Role.KEEP_ORDER, indices=_INDICES, results=_gathered)
+@op(x=Role.KEEP_HALF | Role.KEEP_ORDER | Role.DIRECT, indices=_INDICES, results=_gathered)
 def gather(
     x: Array,
     indices: Any,

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float, float_dtype
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import F, op
 from jitops._core.calls.results import (
@@ -368,7 +369,7 @@ def segment_softmax(
         slots.check()
         used = slots.redirected(np.where(slots.valid(), compact(slots)[1], -1), slots.ids.shape)
     if may_round(data):
-        data = deviations(data, gather(_reduced(as_float(data), used, MAX, None), slots=used))
-    result = softmax(as_float(data), slots=used)
+        data = deviations(data, gather(_reduced(seen_as(data), used, MAX, None), slots=used))
+    result = softmax(seen_as(data), slots=used)
     fill = as_element("fill_value", fill_value, result.dtype)
     return np.where(slots.per_item(slots.valid()), result, fill) if fill else result

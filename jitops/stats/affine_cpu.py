@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, rule
@@ -70,15 +70,15 @@ def _pieces(inputs: int, varying: bool) -> Rows:
         result = (x[j] - read(centre, j)) * read(scale, j) + read(offset, j)
         return g[j] * read(gain, j) + result if inputs == 2 else result
 
-    write, last = row_map(value, (0, 1)[:inputs]), inputs + 1
+    write = row_map(value, (0, 1)[:inputs])
 
     @Rows
     def map_piece(task: int, team: Any, x: Any, g: Any, cut: Any, table: Any, out: Any) -> None:
-        length, width, pieces = cut
+        (length, width, pieces, entries), (centre, scale, offset, gain) = cut, table
         stretch, piece = divmod(task, pieces)
-        at, own = stretch * length + piece * width, table[stretch % len(table)]
-        args = x[at:], g[at:], take(own[0], 0), take(own[1], 0), take(own[2], 0), take(own[last], 0)
-        write(team, out[at : at + min(width, length - piece * width)], args)
+        at, k = stretch * length + piece * width, stretch % entries * (len(centre) // entries)
+        own = take(centre[k:], 0), take(scale[k:], 0), take(offset[k:], 0), take(gain[k:], 0)
+        write(team, out[at : at + min(width, length - piece * width)], (x[at:], g[at:], *own))
 
     return map_piece
 
@@ -101,15 +101,15 @@ def linear_map(x: Array, g: Array, *coefficients: Array) -> Array:
     assert layout is not None
     entries, length, channels = layout
     repeats = max(1, min(WIDTH, length // SHORT) // channels) if channels > 1 else 1
-    table = np.empty((entries, len(coefficients), repeats, channels), coefficients[0].dtype)
-    for k, each in enumerate(coefficients):
-        each = each if each.shape == shape else np.broadcast_to(each, shape)
-        table[:, k] = each.reshape(entries, 1, channels)
+    table = []
+    for each in coefficients:
+        rows = dense(np.broadcast_to(each, shape)).reshape(entries, 1, channels)
+        table.append(dense(np.broadcast_to(rows, (entries, repeats, channels))).ravel())
     width = repeats * channels if channels > 1 else min(length, HELD_WIDTH)
     pieces = -(-length // width)
-    out, flat = np.empty(x.shape, x.dtype), dense(x).ravel()
-    other, cut = flat if g is None else dense(g).ravel(), (length, width, pieces)
-    args = flat, other, cut, table.reshape(entries, len(coefficients), -1), out.ravel()
+    out, flat = array_module(x).empty(x.shape, x.dtype), dense(x).ravel()
+    other, cut = flat if g is None else dense(g).ravel(), (length, width, pieces, entries)
+    args = flat, other, cut, (*table[:3], table[-1]), out.ravel()
     loop = _pieces(1 if g is None else 2, channels > 1)
     loop.run(x.size // length * pieces, WIDTH, width, 1, *args)
     return out

@@ -17,6 +17,7 @@ from numba import types
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import as_stored
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import FUSE, rule, variant
 from jitops._core.loops.axes import SHORT, reduction
@@ -166,7 +167,7 @@ def short_tail(shape: Shape, axes: Shape) -> Shape:
 
 def plain_moments(x: Array, axes: Shape, correction: float, dtype: Any) -> tuple[Array, ...]:
     """The mean and the variance over `axes`, which are kept with length 1."""
-    x = dense(x)  # it is passed twice
+    x = dense(as_stored(x))  # it is passed twice
     if x.dtype in NARROW and (found := pixel_moments(x, axes, correction, dtype)):
         return found
     if x.itemsize == 8 and x.dtype.kind != "f":
@@ -205,7 +206,7 @@ def _moments_by_tail(
 def spread(statistic: Array, shape: Shape, tail: Shape) -> Array:
     """A copy of `statistic` repeated along the `tail` axes of `shape`, for the CPU's vectors."""
     full = tuple(shape[axis] if axis in tail else n for axis, n in enumerate(statistic.shape))
-    return np.broadcast_to(statistic, full).copy()
+    return dense(np.broadcast_to(statistic, full))
 
 
 spread.defcuda(lambda statistic, shape, tail: statistic)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, is_recorded
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     FLOATS,
@@ -21,6 +21,7 @@ from jitops._core.calls.results import (
     floats,
     reduced,
 )
+from jitops._core.calls.widening import is_widened
 from jitops._core.checks import as_axes, as_bool
 from jitops._core.jit.compile import FUSE, rule
 from jitops._core.loops.axes import in_memory_order, reduction
@@ -28,6 +29,7 @@ from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.loops.exponential_sums import (
     EXP_COST,
+    INVERSE,
     LOG_TOTAL,
     exponential_sum,
     scaled_softmax,
@@ -39,7 +41,7 @@ from jitops._core.loops.fold_templates import Fold
 from jitops._core.loops.long_integers import as_logits
 from jitops._core.loops.row_steps import row_map, row_sums
 from jitops._core.loops.rows import Rows
-from jitops._core.rules.exponentials import decay, log_probability, log_total
+from jitops._core.rules.exponentials import decay, inverse, log_probability, log_total, probability
 from jitops._core.rules.scalar import log
 from jitops.autodiff.primitive import primitive
 from jitops.stats.variance import Axes
@@ -83,13 +85,46 @@ def _fused_gradient(term: Any, gradient: Any) -> Callable[[Array, Array, Shape],
     return of_groups
 
 
+def _gradient_from_logits(
+    term: Any, gradient: Any, result: Any, finish: Any, fold: Fold
+) -> Callable[[Array, Array, Shape], Array]:
+    """The same of ``(x, g, axes)``, with ``y = result(x, top, finish(sum of exponentials))``.
+
+    Half precision then needs no float32 `y` kept, and a rounded one would cost accuracy.
+    """
+    of_term = rule(lambda x, g, top, end: (term(result(x, top, end), g), f32(0)))
+    of_total = rule(lambda x, g, top, end, total: gradient(result(x, top, end), g, total))
+    total = Fold(of_term, 1, (0.0,))
+    add = row_sums(rule(lambda j, x, g, top, end: of_term(x[j], g[j], top, end)), False, streams=2)
+    write = row_map(rule(lambda j, x, g, top, end, total: of_total(x[j], g[j], top, end, total)))
+
+    @Rows
+    def of_row(row: int, team: Any, x: Any, n: int, g: Any, out: Any) -> None:
+        top, exponentials = top_and_total(team, x[row * n : row * n + n])
+        args = x[row * n :], g[row * n :], top, f32(finish(exponentials))
+        write(team, out[row * n : row * n + n], (*args, f32(add(team, n, args)[0])))
+
+    def of_groups(x: Array, g: Array, axes: Shape) -> Array:
+        if (out := of_row.over(axes, x.shape, x, g)) is not None:
+            return out
+        operands = x, g, *top_and(fold, x, axes)
+        (sums,) = fold_over(total, axes, x.dtype, *operands)
+        return map_rule(of_total, x.shape, x.dtype, *operands, sums, cost=EXP_COST)
+
+    return of_groups
+
+
 # The gradient that arrives for a probability of 0 is often infinite, as from a logarithm.
-_fused_softmax_gradient = _fused_gradient(
+_SOFTMAX_RULES = (
     rule(fastmath=FUSE)(lambda y, g: f32(0) if y == 0 else g * y),
     rule(lambda y, g, total: f32(0) if y == 0 else y * (g - total)),
 )
-_fused_log_softmax_gradient = _fused_gradient(
-    rule(lambda y, g: g), rule(fastmath=FUSE)(lambda y, g, total: g - decay(y) * total)
+_LOG_RULES = rule(lambda y, g: g), rule(fastmath=FUSE)(lambda y, g, total: g - decay(y) * total)
+_fused_softmax_gradient = _fused_gradient(*_SOFTMAX_RULES)
+_fused_log_softmax_gradient = _fused_gradient(*_LOG_RULES)
+_half_softmax_gradient = _gradient_from_logits(*_SOFTMAX_RULES, probability, inverse, INVERSE)
+_half_log_softmax_gradient = _gradient_from_logits(
+    *_LOG_RULES, log_probability, log_total, LOG_TOTAL
 )
 
 
@@ -99,6 +134,8 @@ def _softmax(x: Array, *, axes: Shape) -> Array:
 
 
 def _softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
+    if is_widened(x) and not is_recorded(g):
+        return _half_softmax_gradient(x, g, axes)
     if not is_recorded(g, y):
         return _fused_softmax_gradient(y, g, axes)
     weighted = np.where(y == 0, 0, g) * y
@@ -114,6 +151,8 @@ def _log_softmax(x: Array, *, axes: Shape) -> Array:
 
 
 def _log_softmax_gradient(g: Array, y: Array, x: Array, *, axes: Shape) -> Array:
+    if is_widened(x) and not is_recorded(g):
+        return _half_log_softmax_gradient(x, g, axes)
     if not is_recorded(g, y):
         return _fused_log_softmax_gradient(y, g, axes)
     return g - np.exp(y) * g.sum(axes, keepdims=True)
@@ -206,5 +245,5 @@ def logsumexp(x: Array, axis: Axes = -1, *, keepdims: bool = False) -> Array:
     array([1000.693,    3.   ])
     """
     axes, keepdims = as_axes(axis, x.ndim), as_bool("keepdims", keepdims)
-    out = in_memory_order(_logsumexp, as_float(x), axes=axes)
+    out = in_memory_order(_logsumexp, seen_as(x), axes=axes)
     return out if keepdims else out.reshape(reduction(x.shape, axes).dropped)

@@ -131,7 +131,7 @@ class RunningMoments:
         x, weights, axis = by_name(given, (name, "weights")).values()
         with Boundary([(name, x), ("weights", weights)]) as boundary:
             refuse_capture("the state of running moments", boundary.device)
-            x = boundary.take(name, x, Role.CONSTANT)
+            x = boundary.take(name, x, Role.CONSTANT | Role.DIRECT)
             weights = boundary.take("weights", weights, Role.CONSTANT)
             axes = as_axes(axis, x.ndim)
             _, shape, length, _ = reduction(x.shape, axes)

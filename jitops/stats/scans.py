@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, is_recorded
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     FLOATS,
@@ -46,7 +46,7 @@ def logcumsumexp(
     """
     return in_memory_order(
         _logcumsumexp,
-        as_float(x),
+        seen_as(x),
         axes=(as_axis(axis, x.ndim),),
         reverse=as_bool("reverse", reverse),
         exclusive=as_bool("exclusive", exclusive),

@@ -190,7 +190,7 @@ def _sums_results(x: Spec, axis: Axes, shift: Any, keepdims: bool) -> tuple[Any,
     return Spec((), np.int64), sums, sums, used
 
 
-@op("x", shift=Role.NUMBER, narrow=None, results=_sums_results)
+@op(x=Role.DIRECT, shift=Role.NUMBER, narrow=None, results=_sums_results)
 def sufficient_statistics(
     x: Array, axis: Axes, *, shift: Array = None, keepdims: bool = False
 ) -> tuple[Array, Array, Array, Array]:

@@ -5,6 +5,8 @@ only at a fence or at the end of the launch. Atomics act on the real memory. One
 counts for its whole block, which is kinder than a GPU.
 """
 
+import functools
+
 import numpy as np
 
 from jitops._core import tree
@@ -26,7 +28,7 @@ class Memory(np.ndarray):
 
 
 class Float16s(Memory):
-    """What a kernel's Python sees in place of `halves.Halves`. It holds the bits."""
+    """What a kernel's Python sees in place of `coded.CodedArray`. It holds the bits."""
 
     dtype = np.dtype(np.float32)
     widen = staticmethod(lambda bits: np.float32(bits.view(np.float16)))
@@ -45,6 +47,16 @@ class BFloat16s(Float16s):
     narrow = staticmethod(
         lambda value: 0x7FC0 if np.isnan(value) else round(int(value.view(np.uint32)) / 65536)
     )
+
+
+@functools.cache
+def _coded(label):
+    """The class for a dtype of `coded.dtype_for`."""
+    stored, _, wide, _ = label.split("_")
+    if stored in ("float16", "bfloat16"):
+        return Float16s if stored == "float16" else BFloat16s
+    widen = staticmethod(lambda bits: (bits != 0 if stored == "bool" else bits).astype(wide))
+    return type(stored, (Float16s,), {"dtype": np.dtype(wide), "widen": widen, "narrow": None})
 
 
 def _checked(key):
@@ -87,7 +99,7 @@ class View:
         if copies and x.size:
             x = copies[1][at : at + x.nbytes].view(x.dtype).reshape(x.shape)
         if x.dtype.names:
-            return x.view(np.uint16).view(BFloat16s if "bfloat" in x.dtype.names[0] else Float16s)
+            return x.view(x.dtype[0]).view(_coded(*x.dtype.names))
         return x.view(Memory)
 
     def exchange(self, copies=None):

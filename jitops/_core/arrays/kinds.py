@@ -18,6 +18,7 @@ from jitops._core import devices, tracers
 from jitops._core.arrays import gpu_interop
 from jitops._core.devices import CPU
 from jitops._core.jit import driver
+from jitops._core.jit.coded import Coded
 
 T = TypeVar("T")
 Array: TypeAlias = Any
@@ -82,6 +83,10 @@ class Kind:
         """`unwrap` for half precision, as uint16."""
         return self.unwrap(x).view(np.uint16)
 
+    def from_bits(self, bits: Array, name: str, like: Array) -> Array:
+        """The inverse of `bits`. `like` is as for `wrap`, or has the dtype if that takes none."""
+        return bits.view(like.dtype if name == "bfloat16" else name)
+
     def wrap(self, raw: Array, like: Array) -> Array:
         """The inverse of `unwrap`; `like` is an array of this kind on the same device."""
         return raw
@@ -107,6 +112,8 @@ class Kind:
 
 class Replayed(Kind):
     """A kind of array whose GPU memory a plan (see `replay`) can use and allocate directly."""
+
+    on_host = False  # if so, a plan's results are made by NumPy, and go through `from_numpy`
 
     def locate(self, x: Array) -> tuple[int, Any] | None:
         """The address of `x`, and a key for the rest that starts with its strides; or None."""
@@ -157,7 +164,7 @@ class _CuPy(Replayed):
         return x.data.device_id
 
     def unwrap(self, x: Array) -> Array:
-        return _require_aligned(x)
+        return x if isinstance(x, Coded) else _require_aligned(x)
 
     def locate(self, x: Array) -> tuple[int, Any] | None:
         data = x.data
@@ -254,6 +261,10 @@ class _Torch(Replayed):
             x = x.detach().resolve_neg().view(sys.modules["torch"].int16)
         return super().bits(x)
 
+    def from_bits(self, bits: Array, name: str, like: Array) -> Array:
+        dtype = getattr(sys.modules["torch"], name)
+        return self.wrap(bits.view(np.int16), like).view(dtype).data  # which is no view
+
     def wrap(self, raw: Array, like: Array) -> Array:
         torch = sys.modules["torch"]
         on_host = isinstance(raw, ndarray)
@@ -320,21 +331,22 @@ class _Torch(Replayed):
 class _HostTorch(_Torch):
     """What plans need to know of tensors on the CPU."""
 
+    on_host = True
+
     @property
     def from_numpy(self) -> Any:
         return sys.modules["torch"].from_numpy
 
     def from_any(self, x: ndarray) -> Array:
         """`from_numpy` that takes `BFLOAT16` too."""
-        if x.dtype != BFLOAT16:
-            return self.from_numpy(x)
-        return self.from_numpy(x.view(np.int16)).view(sys.modules["torch"].bfloat16).data
+        return self.from_bits(x, "bfloat16", None) if x.dtype == BFLOAT16 else self.from_numpy(x)
 
     def layout_for(self, x: Array) -> Any:
-        return None
+        return None if x.flags.c_contiguous else memory_order(x)
 
     def laid_out(self, x: Array, layout: Any) -> Array:
-        return x.resolve_neg().contiguous()
+        """Only its address is of use: the axes are left in the order of the memory."""
+        return (x if layout is None else x.permute(layout)).resolve_neg().contiguous()
 
 
 def in_jax_dtype(wide: Array, name: str) -> Array:
@@ -369,6 +381,12 @@ class _Jax(Kind):
 
     def bits(self, x: Array) -> Array:
         return super().bits(x if self.device(x) == CPU else x.view(np.uint16))  # CuPy's dtypes
+
+    def from_bits(self, bits: Array, name: str, like: Array) -> Array:
+        dtype = sys.modules["jax"].numpy.dtype(name)
+        if isinstance(bits, ndarray):
+            return self.wrap(bits.view(dtype), like)
+        return self.wrap(bits, like).view(dtype)
 
     def wrap(self, raw: Array, like: Array) -> Array:
         jax = sys.modules["jax"]
@@ -451,6 +469,15 @@ def kind_of(x: object) -> Kind | None:
         return kind
 
 
+def is_new(x: object) -> bool:
+    """Whether the type of `x` has not been met before. It then has."""
+    if type(x) in _BY_TYPE:
+        return False
+    with contextlib.suppress(TypeError):
+        kind_of(x)
+    return True
+
+
 def device_of(x: object) -> int:
     """The device that `x` is on; `CPU` for anything that is not an array."""
     kind = kind_of(x)
@@ -497,6 +524,11 @@ def ready_on_gpu(values: Iterable[Any]) -> bool:
 def constant(x: Any) -> Any:
     """`x` cut off from whichever library is differentiating it."""
     return x.detach() if kind_of(x) is TORCH else detach(x)
+
+
+def memory_order(x: Array) -> tuple[int, ...]:
+    """The axes of a NumPy or CuPy array, from that of the longest steps."""
+    return tuple(sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis])))
 
 
 def as_array(x: Any) -> Array:

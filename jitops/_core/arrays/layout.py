@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from jitops._core.arrays.kinds import Array, device_of, is_cupy
+from jitops._core.arrays.kinds import Array, device_of, is_cupy, memory_order
 
 
 class _Writable:
@@ -38,10 +38,13 @@ def dense(x: Array, dtype: Any = None) -> Array:
 
 def is_permuted_dense(x: Array) -> bool:
     """Whether `x` is C-contiguous in some order of its axes."""
-    if x.flags.c_contiguous:
-        return True
-    by_stride = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
-    return x.transpose(by_stride).flags.c_contiguous
+    return bool(x.flags.c_contiguous or x.transpose(memory_order(x)).flags.c_contiguous)
+
+
+def dense_in_order(x: Array) -> Array:
+    """`dense` with the axes in the order that they have in memory."""
+    order = memory_order(x)
+    return dense(x.transpose(order)).transpose([*map(order.index, range(x.ndim))])
 
 
 def unexpanded(x: Array) -> Array:

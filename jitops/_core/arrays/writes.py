@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from jitops._core.arrays.kinds import TORCH, Array, is_cupy, kind_of
 from jitops._core.arrays.layout import extent
+from jitops._core.arrays.unwidened import memory_of
 
 clock = itertools.count()
 """Orders writes and recorded calls."""
@@ -50,6 +51,7 @@ class Log:
 
     def changed(self, x: Any, since: int) -> bool:
         """Whether `x` is an array whose memory has been written to after that time."""
+        x = memory_of(x)
         if not (isinstance(x, ndarray) or is_cupy(x)) or not x.size:
             return False
         allocation, mine = _place(x)

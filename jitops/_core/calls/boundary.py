@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -28,10 +29,11 @@ from jitops._core.arrays.kinds import (
 )
 from jitops._core.arrays.layout import unexpanded
 from jitops._core.arrays.unloaded import dask_refusal, is_dask
-from jitops._core.arrays.unwidened import is_large, unwidened
+from jitops._core.arrays.unwidened import Unwidened, is_large, memory_of, unwidened
 from jitops._core.arrays.writes import open_log
 from jitops._core.devices import CPU, device_name
-from jitops._core.jit.halves import cpu_converts
+from jitops._core.jit.coded import HALVES, cpu_converts
+from jitops._core.tracers import in_dual_level
 
 
 class Role(enum.IntFlag):
@@ -46,7 +48,7 @@ class Role(enum.IntFlag):
     SEQUENCE = 32  # a list or a tuple holds several arrays
     STORED = 64  # it goes into another dtype, so a list of integers arrives as `WrittenOut`
     KEEP_ORDER = 128  # either byte order arrives as it is, for an op that reads only a part
-    DIRECT = 256  # much half precision arrives `Unwidened`, unless the call is differentiated
+    DIRECT = 256  # half precision arrives `Unwidened` if there is much, and no Variable or tangent
     # The two that write come last, so that one comparison finds both.
     OUT = 512  # the op writes into it
     INPLACE = 1024  # the op writes into it when called with inplace=True
@@ -91,20 +93,21 @@ class Boundary:
     differentiated: str | None = None  # the name of one such argument
     _traced: str | None = None
     _bridge: Any = None
-    _under_torch = False  # whether torch differentiates an argument
-    _has_direct = False  # whether an argument has gone on unwidened, as later ones then do
+    under_torch = False  # whether torch differentiates an argument
+    has_large = False  # whether an argument `is_large`, and none is a Variable
     _contexts: contextlib.ExitStack | None = None
 
     def __init__(self, arguments: Iterable[tuple[str, Any]], op: str = "") -> None:
         self._op = op
         self.halves: dict[str, tuple[str, Array]] = {}
+        self._direct: dict[str, Array] = {}  # an argument of each dtype that has gone unwidened
         self._tensors: list[Array] = []
         self._written: list[tuple[Array, Array, bool]] = []
         self._kinds: set[Kind] = set()
         self._borrowed: list[Array] = []  # views of JAX's memory
         first = None
         for name, value in arguments:
-            if type(value) is ndarray and self.device == CPU:
+            if type(value) is ndarray and self.device == CPU and value.itemsize != 2:
                 first = first or name
                 continue
             try:
@@ -123,10 +126,14 @@ class Boundary:
                     f"{device_name(self.device)} and {device_name(device)}; see jitops.to_device"
                 )
             self._kinds.add(kind)
-            if kind.foreign and not self._under_torch:
-                self._under_torch = kind.needs_grad(value)
-                if self._under_torch or not self.kind.foreign:
+            if kind is not TRACED and value.itemsize == 2 and is_large(value):
+                self.has_large = True
+            if kind.foreign and not self.under_torch:
+                self.under_torch = kind.needs_grad(value)
+                if self.under_torch or not self.kind.foreign:
                     self.kind, self.like = kind, value
+        if self.has_large and TRACED in self._kinds:
+            self.has_large = False
 
     def __enter__(self) -> Boundary:
         if self.device != CPU and (self.kind.foreign or self.device != devices.current_device()):
@@ -145,6 +152,11 @@ class Boundary:
             self._contexts.close()
             self._contexts = None
 
+    def count_pairs(self, a: Any, b: Any) -> None:
+        """Let half precision count as large if the rows of `a` and `b` make so many pairs."""
+        if kind_of(a) and kind_of(b) and TRACED not in self._kinds and a.itemsize == 2:
+            self.has_large |= is_large(a, math.prod((*a.shape[:-1], *b.shape[-2:-1])))
+
     def resume(self, earlier: Boundary) -> None:
         """Let results depend on the arguments that an `earlier` crossing took."""
         self.halves, self._tensors = dict(earlier.halves), list(earlier._tensors)
@@ -153,7 +165,7 @@ class Boundary:
 
     def take(self, name: str, value: Any, role: int = 0) -> Array:
         """`value` as a NumPy or CuPy array (or a Variable of one) that kernels can read."""
-        if type(value) is ndarray and value.dtype in PLAIN_DTYPES and not self._under_torch:
+        if type(value) is ndarray and value.dtype in PLAIN_DTYPES and not self.under_torch:
             return value
         role = int(role)
         if value is None or (role & _NUMBER and type(value) in (bool, int, float)):
@@ -164,10 +176,11 @@ class Boundary:
         if kind is TRACED and role & _CONSTANT:
             return self.take(name, value.array, role)
         dtype = "" if not kind.foreign and value.dtype in PLAIN_DTYPES else kind.dtype_name(value)
-        is_direct = False
-        if dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
+        is_direct = role & _DIRECT and dtype in HALVES and self._reads_directly(value, dtype)
+        if is_direct:
+            self._direct[dtype] = value
+        if is_direct or dtype == "bfloat16" or (dtype == "float16" and not role & _KEEP_HALF):
             self.halves[name] = (dtype, value)
-            is_direct = bool(role & _DIRECT) and self._reads_directly(value, dtype)
             if not is_direct:
                 value = kind.astype(value, "float32")
         try:
@@ -177,9 +190,8 @@ class Boundary:
         if kind is JAX:
             self._borrowed.append(raw)
         if is_direct:
-            self._has_direct = True
-            return unwidened(raw, dtype)
-        if raw.dtype not in PLAIN_DTYPES:
+            raw = unwidened(raw, dtype, use="changed" if role >= _OUT else "read")
+        elif raw.dtype not in PLAIN_DTYPES:
             raw = _supported(name, raw, role)
         if kind is TRACED:
             self._traced = self.differentiated = name
@@ -190,7 +202,7 @@ class Boundary:
                 raw = self._bridge.watch(value, raw)
             else:
                 self._tensors.append(value)
-        elif self._under_torch and kind.mutable and role < _OUT:
+        elif self.under_torch and kind.mutable and role < _OUT:
             raw = _snapshot(raw)  # torch cannot tell if it changes before the backward pass
         if self._traced and self._bridge:
             raise TypeError(
@@ -201,9 +213,9 @@ class Boundary:
 
     def _reads_directly(self, value: Array, dtype: str) -> bool:
         return (
-            not (self._under_torch or TRACED in self._kinds)
-            and (self._has_direct or is_large(value))
-            and getattr(value.dtype, "isnative", True)
+            self.has_large
+            and not (self.under_torch and in_dual_level())
+            and (not isinstance(value, ndarray) or (value.dtype.isnative and value.flags.aligned))
             and (dtype == "bfloat16" or self.device != CPU or cpu_converts())
         )
 
@@ -246,7 +258,7 @@ class Boundary:
                 f"got {type(value).__name__}"
             )
         raw = self.take(name, value, role | _OUT)
-        memory = detach(value if kind is NUMPY else raw)
+        memory = memory_of(detach(value if kind is NUMPY else raw))
         if not getattr(memory.flags, "writeable", True):
             raise ValueError(f"{name} is written to, so it must be writable, got a read-only array")
         if memory.size and any(
@@ -255,9 +267,9 @@ class Boundary:
             raise ValueError(f"{name} is written to, so its elements must not share memory")
         if kind is NUMPY and not raw.flags.aligned:
             raw = raw.copy()
-        copied = self.halves.pop(name, None) is not None or (
-            kind is NUMPY and (raw.dtype != value.dtype or not value.flags.aligned)
-        )
+        is_converted = self.halves.pop(name, None) or (kind is NUMPY and raw.dtype != value.dtype)
+        copied = bool(is_converted) and not isinstance(raw, Unwidened)
+        copied = copied or (kind is NUMPY and not value.flags.aligned)
         self._written.append((raw, value, copied))
         return raw
 
@@ -276,7 +288,7 @@ class Boundary:
                 log.note(_memory_of(kind, value))
         if self._bridge:
             result = self._bridge.attach(result, self._tensors)
-        if self._written or (self.kind.foreign and not self._traced):
+        if self._written or self._direct or (self.kind.foreign and not self._traced):
             result = tree.map_leaves(self._export, result)
         return narrowed(result, narrow, self.halves, self._narrow) if self.halves else result
 
@@ -284,6 +296,9 @@ class Boundary:
         for raw, value, _ in self._written:
             if leaf is raw:
                 return value
+        if isinstance(leaf, Unwidened) and self._direct:
+            like = self.like if self.kind.foreign else self._direct[leaf.stored]
+            return self.kind.from_bits(leaf.bits, leaf.stored, like)
         leaf = as_array(leaf)
         kind = kind_of(leaf)
         if kind is None or kind.foreign or isinstance(leaf, Traced):
@@ -318,6 +333,8 @@ def narrowed(result: Any, narrow: Any, halves: dict[str, Any], convert: Callable
 
 
 def _snapshot(x: Array) -> Array:
+    if isinstance(x, Unwidened):
+        return x.on(_snapshot(x.bits))
     repeated = unexpanded(x)
     return x.copy("K") if repeated is x else np.broadcast_to(repeated.copy("K"), x.shape)
 

@@ -16,7 +16,6 @@ from numpy import empty, ndarray
 
 from jitops._core import tree
 from jitops._core.arrays.kinds import BFLOAT16, PLAIN_DTYPES, Array, like_numpy
-from jitops._core.arrays.unwidened import is_large
 from jitops._core.calls import widening
 from jitops._core.calls.sketch import (
     Address,
@@ -114,9 +113,16 @@ class HostPlan:
         kind: Any,
     ) -> None:
         places, scratch = place_buffers(recording, steps, given, outputs)
-        if scratch > _MOST_SCRATCH or not all(x.flags.c_contiguous for x in outputs):
+        if scratch > _MOST_SCRATCH:
             raise Unrecordable
-        self._layouts = [(x.shape, x.dtype) for x in outputs] + [(scratch, _BYTE)] * bool(scratch)
+        self._layouts: list[Any] = [(x.shape, x.dtype) for x in outputs]
+        self._new: Any = empty
+        if not all(x.flags.c_contiguous for x in outputs):
+            self._new, self._layouts = (
+                ndarray,
+                [(x.shape, x.dtype, None, 0, x.strides) for x in outputs],
+            )
+        self._layouts += [(scratch, _BYTE)] * bool(scratch)
         self._count, self._wrap = len(outputs), kind and kind.from_numpy
         if any(x.dtype == BFLOAT16 for x in outputs):
             self._wrap = kind.from_any
@@ -137,7 +143,7 @@ class HostPlan:
 
     def run(self, addresses: Any) -> list[Array]:
         """The outputs. It may raise `CheckFailed`."""
-        made = [*starmap(empty, self._layouts)]
+        made = [*starmap(self._new, self._layouts)]
         if crew.run_steps(self._steps, self._pack(*addresses, *map(id, made)), self._threads):
             raise CheckFailed  # or a kernel has raised, as it will again in the ordinary call
         del made[self._count :]
@@ -160,13 +166,12 @@ class NumPyPlans(dict[Any, Any]):
         if len(self._calls) >= _MOST_SIGNATURES:
             self.clear()
         self._calls[key] = calls = self._calls.get(key, 0) + 1
-        at_once = calls > 0 and any(type(x) is ndarray and is_large(x) for x in values)
-        if at_once or calls >= OFTEN:
+        if calls >= OFTEN:
             try:
                 self[key] = self._recorded(values)
             except Exception:  # if it is the caller's error, the ordinary call raises it again
                 self[key] = None
-        return replay(key, *values) if at_once and (replay := self.get(key)) else None
+        return None
 
     def clear(self) -> None:
         super().clear()

@@ -7,12 +7,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from operator import is_not
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from numpy import generic, ndarray
 
 from jitops._core import devices, tree
+from jitops._core.arrays.crossed import compact, crossed_kinds
 from jitops._core.arrays.kinds import (
     PLAIN_DTYPES,
     PLANNED_KINDS,
@@ -22,6 +24,7 @@ from jitops._core.arrays.kinds import (
     detach,
     is_cupy,
 )
+from jitops._core.arrays.unwidened import is_half
 from jitops._core.arrays.writes import note_written
 from jitops._core.calls.boundary import Boundary, Role, is_plain
 from jitops._core.calls.declarations import Declaration, Values
@@ -37,6 +40,7 @@ _FIRST: Any = object()
 _CONSTANT, _NUMBER, _TUPLE, _SEQUENCE, _OUT, _INPLACE = map(
     int, (Role.CONSTANT, Role.NUMBER, Role.TUPLE, Role.SEQUENCE, Role.OUT, Role.INPLACE)
 )
+_DIRECT = int(Role.DIRECT)
 _SEVERAL, _SEQUENCES = _TUPLE | _SEQUENCE, (list, tuple)
 
 
@@ -72,7 +76,7 @@ def _as_tensors(x: Any) -> Any:
 class _Crossing:
     """Calls an op's body on anything but plain NumPy arrays."""
 
-    rowwise, cpu_plans = False, True
+    rowwise, pairwise, cpu_plans = False, False, True
 
     def __init__(
         self, function: Any, roles: dict[str, Role], nullable: tuple[str, ...], narrow: Any
@@ -85,11 +89,11 @@ class _Crossing:
         self.name, self.first = function.__name__.lstrip("_"), names[0]
         self.narrow = self.first if narrow is _FIRST else narrow
         self.writes = max(self.roles.values()) >= _OUT
+        self.is_direct = any(role & _DIRECT for role in self.roles.values())
         self.numpy_plans = NumPyPlans(self._by_position)
         # A plan would freeze a random op's draw.
-        self.plans = (
-            None if "rng" in self.parameters else Plans(function.__name__, self._by_position)
-        )
+        plans = Plans(function.__name__, self._by_position, self.is_direct)
+        self.plans = None if "rng" in self.parameters else plans
 
     def route(self, values: dict[str, Any]) -> Any:
         """`values` holds every argument by name."""
@@ -120,6 +124,22 @@ class _Crossing:
                 return False
         return device is not None
 
+    def _replayed(self, boundary: Boundary, values: Values) -> Any:
+        """The result of a plan on half precision of any kind and layout, or None."""
+        if not self.plans or self.is_direct or self.writes:
+            return None
+        if not self.cpu_plans and boundary.device == devices.CPU:
+            return None
+        if any(r & _SEVERAL and isinstance(values[k], _SEQUENCES) for k, r in self.roles.items()):
+            return None
+        if boundary.under_torch:  # the tensors as they are have had their turn
+            given = (*map(compact, values.values()),)
+            return self.plans.run(given) if any(map(is_not, given, values.values())) else None
+        taken = {k: boundary.take(k, values[k], role | _DIRECT) for k, role in self.roles.items()}
+        given = (*map(compact, (values | taken).values()),)
+        result = self.plans.run(given, crossed_kinds(given)) if any(map(is_half, given)) else None
+        return None if result is None else boundary.give(result, self.narrow)
+
     def call(self, values: dict[str, Any]) -> Any:
         values = by_name(values, self.roles, self.name, rowwise=self.rowwise)
         arguments, several = [], {}
@@ -134,6 +154,10 @@ class _Crossing:
             if value is None:
                 raise TypeError(f"{name} must be an array, got None")
         with Boundary(arguments, self.name) as boundary:
+            if self.pairwise:
+                boundary.count_pairs(arguments[0][1], arguments[1][1])
+            if boundary.has_large and (result := self._replayed(boundary, values)) is not None:
+                return result
             written = None
             for name, role in self.roles.items():
                 if (value := values[name]) is None:
@@ -296,6 +320,7 @@ def op(
     narrow: Any = _FIRST,
     nullable: tuple[str, ...] = (),
     rowwise: bool = False,
+    pairwise: bool = False,
     cpu_plans: bool = True,
     prepare: Callable[[Values], Values] | None = None,
     results: Callable[..., Any] | None = None,
@@ -310,10 +335,11 @@ def op(
     in native byte order, with half precision widened to float32. They may have any layout. Its
     results go back in the caller's kind. `narrow` is explained at `Boundary.give`; the default is
     the first array argument. An argument may be None if that is its default or it is `nullable`.
-    `rowwise` is explained at `by_name`. An op whose CPU variant reads its data, and so cannot be
-    replayed, saves the search for a plan with ``cpu_plans=False``. `prepare` may change the
-    arguments by name, as the caller gave them, of any call whose arrays need converting. It is
-    for what depends on half precision, and rules out plans on NumPy arrays.
+    `rowwise` is explained at `by_name`, and `pairwise` at `Boundary.count_pairs`. An op whose CPU
+    variant reads its data, and so cannot be replayed, saves the search for a plan with
+    ``cpu_plans=False``. `prepare` may change the arguments by name, as the caller gave them, of any
+    call whose arrays need converting. It is for what depends on half precision, and rules out plans
+    on NumPy arrays.
 
     The other options are for torch's and JAX's transforms: see "Declaring results" in the manual.
     """
@@ -321,6 +347,7 @@ def op(
     def decorate(function: F) -> F:
         crossing = _Crossing(function, dict.fromkeys(arrays, Role.ARRAY) | roles, nullable, narrow)
         crossing.rowwise, crossing.cpu_plans = rowwise, cpu_plans and prepare is None
+        crossing.pairwise = pairwise
         defaults = {
             name: p.default
             for name, p in crossing.parameters.items()

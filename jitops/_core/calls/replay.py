@@ -13,6 +13,7 @@ from jitops._core import devices, tree
 from jitops._core.arrays.kinds import (
     CUPY,
     HOST_TORCH,
+    NUMPY,
     PLANNED_KINDS,
     TORCH,
     TRACED,
@@ -21,8 +22,10 @@ from jitops._core.arrays.kinds import (
     Replayed,
     detach,
     device_of,
+    is_new,
+    kind_of,
 )
-from jitops._core.arrays.unwidened import is_large
+from jitops._core.arrays.unwidened import is_half, is_large
 from jitops._core.calls import host_plans, widening
 from jitops._core.calls.sketch import (
     Address,
@@ -44,22 +47,27 @@ _MOST_PLANS = 512  # for one op
 class Call:
     """The signature of a call, as `key`, and the arrays in it with their addresses."""
 
-    __slots__ = ("addresses", "arrays", "key", "kind")
+    __slots__ = ("addresses", "arrays", "is_direct", "key", "kind")
 
-    def __init__(self) -> None:
+    def __init__(self, is_direct: bool) -> None:
+        self.is_direct = is_direct  # whether the op needs no plan to read half precision
         self.key: list[Any] = []
         self.arrays: list[Array] = []
         self.addresses: list[int] = []
         self.kind: Any = None
 
-    def read(self, values: Sequence[Any]) -> bool:
-        """Take in `values`; say whether they are only options, and tensors or GPU arrays."""
+    def read(self, values: Sequence[Any], kinds: dict[type, Replayed]) -> bool:
+        """Take in `values`; say whether they are only options, and arrays of one of `kinds`."""
         key = self.key
         for value in values:
             key.append(cls := type(value))
             if cls in _LITERALS:
                 key.append(value)
-            elif (kind := PLANNED_KINDS.get(cls)) is not None:
+            elif cls is float:
+                key.append(value.hex())  # 0.0 and -0.0 are equal, and NaN is not
+            elif cls is tuple and self.read(value, kinds):
+                key.append(len(value))
+            elif kind := kinds.get(cls) or (is_new(value) and kinds.get(cls)):
                 found, results = kind.locate(value), CUPY if kind is TRACED else kind
                 if found is None or (self.kind or results) is not results:
                     return False
@@ -67,21 +75,26 @@ class Call:
                 self.arrays.append(value)
                 self.addresses.append(found[0])
                 key.append(found[1])
-            elif cls is float:
-                key.append(value.hex())  # 0.0 and -0.0 are equal, and NaN is not
-            elif cls is tuple and self.read(value):
-                key.append(len(value))
             else:
                 return False
         return True
 
     def watched(self) -> list[bool]:
         """Whether each array is being differentiated."""
-        return [PLANNED_KINDS[type(x)].needs_grad(x) for x in self.arrays]
+        return [(kind_of(x) or NUMPY).needs_grad(x) for x in self.arrays]
+
+    def is_large(self) -> bool:
+        """Whether it has much half precision, which only a plan can write directly."""
+        return any(is_half(x) or is_large(detach(x)) for x in self.arrays)
+
+    def require_gain(self, recording: Recording, steps: Sequence[Step]) -> None:
+        """Refuse a plan that would widen what the ordinary call reads directly."""
+        if self.is_direct and widening.widens_any(recording, steps):
+            raise Unrecordable
 
     def tools(self) -> tuple[type[Recording], Any]:
         """The classes of its recording and of its plans."""
-        if self.kind is HOST_TORCH:
+        if self.kind.on_host:
             return host_plans.HostRecording, host_plans.HostPlan
         return Recording, Plan
 
@@ -149,11 +162,9 @@ Replay = Callable[[Call], Any]
 
 
 def with_arrays(values: tuple[Any, ...], arrays: Iterable[Any]) -> tuple[Any, ...]:
-    """`values` with the next of `arrays` in place of each GPU array or `...`."""
+    """`values` with the next of `arrays` in place of each array or `...`."""
     supply = iter(arrays)
-    return tree.map_leaves(
-        lambda x: next(supply) if x is ... or type(x) in PLANNED_KINDS else x, values
-    )
+    return tree.map_leaves(lambda x: next(supply) if x is ... or kind_of(x) else x, values)
 
 
 def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Replay:
@@ -166,6 +177,7 @@ def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Repla
             result = Pending((lambda *x: x) if several else lambda x: x, outputs)
     finish, given = result.finish, range(len(call.arrays))
     (steps,) = widening.settled(recording, result.arrays, recording.steps)
+    call.require_gain(recording, steps)
     plan = new_plan(recording, steps, given, result.arrays, call.kind)
     return lambda call: finish(*plan.run(call.addresses))
 
@@ -176,27 +188,31 @@ class Plans:
     # Filled by `autodiff`: for each kind, what records a call that is being differentiated.
     with_gradient: ClassVar[dict[Kind, Callable[[str, Body, Call, tuple[Any, ...]], Replay]]] = {}
 
-    def __init__(self, name: str, body: Body) -> None:
-        self._name, self._body = name, body
+    def __init__(self, name: str, body: Body, is_direct: bool) -> None:
+        self._name, self._body, self._is_direct = name, body, is_direct
         self._replays: dict[tuple[Any, ...], Any] = {}
 
-    def run(self, values: tuple[Any, ...]) -> Any:
+    def run(self, values: tuple[Any, ...], kinds: dict[type, Replayed] = PLANNED_KINDS) -> Any:
         """The op's result, or None if the call has to go the ordinary way.
 
         A signature is recorded when it has come again, which that of a ragged batch may never.
         """
-        call = Call()
-        if not call.read(values) or call.kind is None or (call.kind is TORCH and in_dual_level()):
+        call = Call(self._is_direct)
+        if not call.read(values, kinds) or call.kind is None:
             return None
-        if call.kind is TORCH and TORCH.device(call.arrays[0]) == devices.CPU:
-            call.kind, key, often = HOST_TORCH, (get_num_threads(), *call.key), host_plans.OFTEN
+        if call.kind is TORCH:
+            if in_dual_level():
+                return None
+            if TORCH.device(call.arrays[0]) == devices.CPU:
+                call.kind = HOST_TORCH
+        if call.kind.on_host:
+            key, often = (get_num_threads(), *call.key), host_plans.OFTEN
         else:
             key, often = (devices.current_device(), *call.key), 2
         if type(replay := self._replays.get(key, 0)) is int:  # the calls so far
             if len(self._replays) >= _MOST_PLANS:
                 self._replays.clear()
-            at_once = not replay and any(is_large(detach(x)) for x in call.arrays)
-            if replay + 1 < often and not at_once:
+            if replay + 1 < often and (replay or not call.is_large()):
                 self._replays[key] = replay + 1
                 return None
             try:
@@ -208,6 +224,6 @@ class Plans:
         try:
             return replay and replay(call)
         except CheckFailed:
-            if call.kind is HOST_TORCH:  # perhaps as every call will
+            if call.kind.on_host and not call.is_large():  # perhaps as every call will
                 self._replays[key] = -100 * often
             return None

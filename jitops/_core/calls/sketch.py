@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.lib.stride_tricks import as_strided
 
 from jitops._core import devices, tree
 from jitops._core.arrays.kinds import PLAIN_DTYPES, Traced, like_cupy
-from jitops._core.arrays.layout import is_permuted_dense
+from jitops._core.arrays.layout import is_permuted_dense, unexpanded
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel, diverted
 from jitops._core.jit.driver import Dimensions, read_words
@@ -189,6 +190,15 @@ class Sketch(NDArrayOperatorsMixin):
     def _dense(self) -> Sketch:
         return self if self._c_contiguous else _refuse()
 
+    def _broadcast(self, shape: Shape) -> Sketch:
+        steps = (step * (n != 1) for n, step in zip(self.shape, self.strides, strict=True))
+        new = (0,) * (len(shape) - self.ndim)
+        return self if shape == self.shape else self._view(shape, (*new, *steps))
+
+    def _expanded(self) -> Sketch:
+        """A dense copy of a broadcast view."""
+        return map_rule(itself, self.shape, self.dtype, unexpanded(self)._dense())
+
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
         if any(isinstance(x, Traced) for x in args):
             return NotImplemented
@@ -205,8 +215,8 @@ class Sketch(NDArrayOperatorsMixin):
             return NotImplemented
         if function is np.zeros_like and len(args) == 1 and not options:
             return self.recording.zeros(self.shape, self.dtype)
-        if function is np.broadcast_to and args[1:] == (self.shape,):
-            return self
+        if function is np.broadcast_to and len(args) == 2 and not options:
+            return self._broadcast(np.broadcast_to(np.broadcast_to(0, self.shape), args[1]).shape)
         if function is not np.where or len(args) != 3 or not isinstance(args[0], Sketch):
             _refuse()
         kind, choices = _promoted(*args[1:])
@@ -241,7 +251,11 @@ class Sketch(NDArrayOperatorsMixin):
         shape = np.broadcast_to(0, self.shape).reshape(*sizes).shape
         if shape == self.shape:
             return self
-        return self._dense()._view(shape, dense_strides(shape, self.itemsize))
+        if self._c_contiguous:
+            return self._view(shape, dense_strides(shape, self.itemsize))
+        # NumPy finds the strides, or raises. It reads nothing, as there is nothing to read.
+        hollow = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+        return self._view(shape, np.reshape(hollow, shape, copy=False).strides)
 
     def ravel(self) -> Sketch:
         return self._dense()._view((self.size,), (self.itemsize,))
@@ -258,6 +272,8 @@ class Sketch(NDArrayOperatorsMixin):
         return self._view(self.shape, self.strides, np.dtype(dtype)) if same_size else _refuse()
 
     def astype(self, dtype: Any, order: str = "K", copy: bool = True) -> Sketch:
+        if order == "C" and not self._c_contiguous:
+            return self._expanded().astype(dtype, order, False)
         if order not in "KC" or not self._c_contiguous:
             _refuse()
         if (dtype := np.dtype(dtype)) == self.dtype:
@@ -267,6 +283,12 @@ class Sketch(NDArrayOperatorsMixin):
         ):
             _refuse()
         return _mapped(itself, dtype, self)
+
+    def repeat(self, count: int, axis: int | None = None) -> Sketch:
+        x, axis = (self.ravel(), 0) if axis is None else (self, axis)
+        before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+        copies = x.reshape(*before, 1, *after)._broadcast((*before, count, *after))
+        return copies._expanded().reshape(*before[:-1], before[-1] * count, *after)
 
     def copy(self) -> Sketch:
         out = self.recording.empty(self.shape, self.dtype)
@@ -303,7 +325,7 @@ class Recording:
         self.device: Any = devices.cupy().cuda.Device()
         self.sizes: list[int] = []  # the bytes in each buffer; -1 if the caller owns it
         self.steps: list[Launch | Step] = []
-        self.conversions: list[Any] = []  # see `widening`: the launch, the float32 side, the other
+        self.conversions: list[Any] = []  # see `widening`: a launch, a dtype's name, two sides
 
     def __enter__(self) -> Recording:
         self._token = self.diverted.set(self._note_launch)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from jitops._core.calls.sketch import (
     Step,
     Unrecordable,
     buffer_of,
+    buffers_in,
 )
-from jitops._core.jit import halves
+from jitops._core.jit import coded
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.scalar import itself
 
@@ -36,15 +38,15 @@ def _converted(x: Sketch, dtype: Any, name: str) -> Sketch:
     """`x` in `dtype`. One of the two is float32, and the other is called `name`."""
     if not (isinstance(x, Sketch) and x.size and is_permuted_dense(x)):
         raise Unrecordable
-    if type(x) in ON_HOST and name == "float16" and not halves.cpu_converts():
+    if type(x) in ON_HOST and name == "float16" and not coded.cpu_converts():
         raise Unrecordable
     narrows, recording = x.dtype == np.float32, x.recording
-    coded = halves.dtype_for(name, narrows)
-    flat = x._view((x.size,), (x.itemsize,), None if narrows else coded)
-    out = map_rule(itself, flat.shape, coded if narrows else dtype, flat)
+    label = coded.dtype_for(name, "written" if narrows else "read")
+    flat = x._view((x.size,), (x.itemsize,), None if narrows else label)
+    out = map_rule(itself, flat.shape, label if narrows else dtype, flat)
     if not narrows or recording.sizes[buffer_of(x)] == x.nbytes:
         pair = (flat, out) if narrows else (out, flat)
-        recording.conversions.append((recording.steps[-1], *pair))
+        recording.conversions.append((recording.steps[-1], name, *pair))
     strides = tuple(stride // x.itemsize * out.itemsize for stride in x.strides)
     return out._view(x.shape, strides, np.dtype(dtype))
 
@@ -70,14 +72,31 @@ def result(y: Any) -> Any:
     return narrowed(detach(y.array), y.given) if type(y) is Widened else detach(y)
 
 
+def is_widened(x: Any) -> bool:
+    """Whether `x` is a sketch of an argument that has half precision."""
+    conversions = x.recording.conversions if isinstance(x, Sketch) else ()
+    return any(buffer_of(wide) == buffer_of(x) for *_, wide, _ in conversions)
+
+
+def widens_any(recording: Recording, steps: Sequence[Step]) -> bool:
+    """Whether settled `steps` still make a float32 copy of a large argument."""
+    used = buffers_in(steps)
+    return any(
+        buffer_of(wide) in used
+        and recording.sizes[buffer_of(half)] < 0
+        and half.size >= unwidened.LARGE
+        for *_, wide, half in recording.conversions
+    )
+
+
 def _sketches(step: Launch) -> list[Sketch]:
     return [x for x in tree.leaves(step.args) if isinstance(x, Sketch)]
 
 
-def _converts(step: Launch | Step, buffer: int, use: str) -> bool:
+def _converts(step: Launch | Step, buffer: int, side: str) -> bool:
     return (
         isinstance(step, Launch)
-        and use in getattr(step.kernel, "takes_halves", ())
+        and side in getattr(step.kernel, "takes_coded", ())
         and all(
             x.ndim == 1 and x.dtype == np.float32 for x in _sketches(step) if buffer_of(x) == buffer
         )
@@ -99,19 +118,23 @@ def settled(
 
     kept = {buffer_of(y) for y in outputs if isinstance(y, Sketch)}
     worth = any(
-        x.size >= unwidened.LARGE or type(x) not in ON_HOST for _, x, _ in recording.conversions
+        x.size >= unwidened.LARGE or type(x) not in ON_HOST for *_, x, _ in recording.conversions
     )
     in_place_of: dict[int, Sketch] = {}
     dropped = set()
-    for conversion, wide, half in recording.conversions:
+    for conversion, name, wide, half in recording.conversions:
         buffer = buffer_of(wide)
         others = [step for step in users[buffer] if step is not conversion]
         is_result = recording.sizes[buffer_of(half)] >= 0
-        if buffer in kept or buffer in in_place_of or (is_result and len(others) != 1):
+        if buffer in kept or buffer in in_place_of or (is_result and not others):
             continue
-        use = "written" if is_result else "read"
-        if all(worth and _converts(step, buffer, use) for step in others):
-            in_place_of[buffer] = half
+        sides = chain(["result"], repeat("again")) if is_result else repeat("argument")
+        if all(
+            worth and _converts(step, buffer, side)
+            for step, side in zip(others, sides, strict=False)
+        ):
+            use = others[0].kernel.takes_coded["result"] if is_result else "read"  # type: ignore[union-attr]
+            in_place_of[buffer] = half.view(coded.dtype_for(name, use))
             dropped.add(id(conversion))
 
     def direct(x: Any) -> Any:

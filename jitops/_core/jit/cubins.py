@@ -20,9 +20,9 @@ import numpy as np
 
 from jitops._core import devices
 from jitops._core.jit import cache
+from jitops._core.jit.coded import type_of
 from jitops._core.jit.compile import bind, jit_enabled, key_of
 from jitops._core.jit.fingerprint import Deferred
-from jitops._core.jit.halves import type_of
 from jitops._core.jit.signatures import Signature, example
 
 _PACKAGES = (

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+from jitops._core.jit.coded import type_of
 from jitops._core.jit.compile import Kernel
-from jitops._core.jit.halves import type_of
 from jitops._core.jit.numba_internals import compiler_lock, native_function
 from jitops._core.jit.signatures import Signature, addresses_in, example, packer
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.jit.halves import Coded, dtype_for
+from jitops._core.jit.coded import Coded
 
 Signature = tuple[Any, ...]
 """For each argument: a number's type, ``(dtype, ndim)`` for an array, or ``(its signature,)``."""
@@ -43,7 +43,7 @@ def spread(
             signature.append(None)
         elif isinstance(x, Coded):
             ((_, ndim),) = spread((x.bits,), flat, locate)
-            signature.append((dtype_for(x.stored, False), ndim))
+            signature.append((x.label, ndim))
         else:
             raise TypeError(
                 f"argument {len(signature)} must be a C-contiguous CuPy array, a number or a "

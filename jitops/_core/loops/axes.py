@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.kinds import Array, detach, memory_order
 from jitops._core.loops.broadcast import Shape
 
 SHORT = 16  # a stretch of memory below this length is not worth a loop of its own
@@ -44,9 +44,9 @@ def in_memory_order(
     raw = detach(x)
     if raw.flags.c_contiguous:
         return function(x, *others, axes=axes, **options)
-    order = sorted(range(x.ndim), key=lambda axis: -abs(raw.strides[axis]))
+    order = memory_order(raw)
     back = tuple(map(order.index, range(x.ndim)))
-    arrays = [None if a is None else a.transpose(tuple(order)) for a in (x, *others)]
+    arrays = [None if a is None else a.transpose(order) for a in (x, *others)]
     result = function(*arrays, axes=tuple(sorted(back[axis] for axis in axes)), **options)
     if isinstance(result, tuple):
         return tuple(each.transpose(back) for each in result)

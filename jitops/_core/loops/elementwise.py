@@ -14,10 +14,10 @@ import numpy as np
 
 from jitops._core.arrays.allocation import SURE_TO_FIT, require_memory
 from jitops._core.arrays.kinds import ON_HOST, Array, array_module, kind_of
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import REORDER, Kernel, kernel
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.generate import generate
-from jitops._core.jit.halves import takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import (
     HOLD,
@@ -135,7 +135,7 @@ def _cpu_loop(template: str, function: Callable[..., Any], pattern: str) -> Kern
         f"x{k}[uint64(at{k} + j)]" if how == STEP else f"at{k}" for k, how in enumerate(pattern)
     )
     loop = _generate(template, function, pattern, starts=starts, reads=reads)
-    return takes_halves(kernel(fastmath=REORDER if template is _CPU_SUM else frozenset())(loop))
+    return takes_coded(kernel(fastmath=REORDER if template is _CPU_SUM else frozenset())(loop))
 
 
 @functools.cache
@@ -164,7 +164,7 @@ def _cuda_loop(template: str, function: Callable[..., Any], pattern: str, ndim: 
         quad=", ".join(f"function({reads(lane)})" for lane in range(4)),
         reads=", ".join(f"x{k}" + f"[uint64(at{k})]" * (k in arrays) for k in range(len(pattern))),
     )
-    return takes_halves(cuda_kernel(loop))
+    return takes_coded(cuda_kernel(loop))
 
 
 class _Plan(NamedTuple):
@@ -228,7 +228,7 @@ def map_rule(
     return out
 
 
-@takes_halves
+@takes_coded
 @kernel
 def _add_totals(lo: int, hi: int, totals: Any, divisor: float, out: Any) -> None:
     total = 0.0

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.jit.generate import generate
-from jitops._core.jit.halves import takes_halves
 from jitops._core.loops.broadcast import offset, split
 from jitops._core.loops.row_steps import BATCH, STRETCH, row_walk
 from jitops._core.rules.quads import fetcher, unrolled
@@ -264,5 +264,5 @@ def loop_for(template: str, fold: Fold, pattern: tuple[Moves | None, ...]) -> An
     arrays = [k for k, how in enumerate(pattern) if how]
     loop = generate(source, known, k=arrays, w=range(fold.width), r=results)
     if template is TEAMS:
-        return takes_halves(cuda_kernel(loop, min_blocks=3 if streams <= 2 else 2))
-    return takes_halves(kernel(loop))
+        return takes_coded(cuda_kernel(loop, min_blocks=3 if streams <= 2 else 2))
+    return takes_coded(kernel(loop))

@@ -27,7 +27,7 @@ def each({bounds}, {names}):
 class Each:
     """The loops over ``function(i, *args)``. No two unsigned indices `i` may write one element."""
 
-    takes_halves: tuple[str, ...] = ()  # set by the decorators of `halves`
+    takes_coded: Any = ()  # set by the decorators of `coded`
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = rule(function)
@@ -38,7 +38,7 @@ class Each:
         return generate(_LOOP.format(bounds=bounds, indices=indices, names=names), known)
 
     def _marked(self, loop: Any) -> Any:
-        loop.takes_halves = self.takes_halves
+        loop.takes_coded = self.takes_coded
         return loop
 
     @built_once

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import ON_HOST, Array, detach
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.loops.broadcast import Shape
 from jitops._core.loops.elementwise import map_rule
 from jitops._core.rules.moments import long_difference
@@ -36,7 +36,7 @@ def near_zero(x: Array, axes: Shape) -> Array:
 def as_logits(x: Array, axes: Shape) -> Array:
     """`x` as floats, less about each group's largest if its integers need that."""
     if not may_round(x):
-        return as_float(x)
+        return seen_as(x)
     return deviations(x, detach(x).max(axes, keepdims=True).astype(np.float64))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.jit.coded import is_coded
 from jitops._core.jit.compile import rule, variant
-from jitops._core.jit.halves import is_halves
 from jitops._core.rules.quads import fetcher, quad_span, store_quad, unrolled
 from jitops._core.rules.scalar import larger, plus
 from jitops._core.rules.streaming import STREAMED, address, prefetch, stack_like, stream
@@ -176,9 +176,9 @@ def row_map(value: Callable[..., Any], prefetched: tuple[int, ...] = ()) -> Call
                 stream(out, start, buffer, n)
             start += n
 
-    def into_halves(team: Any, out: Any, args: Any) -> None:
+    def into_coded(team: Any, out: Any, args: Any) -> None:
         for j in range(len(out)):
             out[np.uint64(j)] = value(np.uint64(j), *args)
 
-    variant(fill, "cpu")(lambda team, out, args: into_halves if is_halves(out) else on_cpu)
+    variant(fill, "cpu")(lambda team, out, args: into_coded if is_coded(out) else on_cpu)
     return fill

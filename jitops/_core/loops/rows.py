@@ -15,9 +15,9 @@ from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
 from jitops._core.devices import multiprocessors
 from jitops._core.jit import threads
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import Kernel, built_once, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP, CudaKernel
-from jitops._core.jit.halves import takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.axes import reduction
 from jitops._core.loops.broadcast import Shape
@@ -67,7 +67,7 @@ class Rows:
     def cpu(self) -> Kernel:
         body = self.body
 
-        @takes_halves
+        @takes_coded
         @kernel
         def rows(lo: int, hi: int, ahead: int, *args: Any) -> None:
             for row in range(lo, hi):
@@ -84,7 +84,7 @@ class Rows:
             row, team = join_team(rows, lanes)
             body(row, team, *args)
 
-        return takes_halves(CudaKernel(teams, self.bounds))
+        return takes_coded(CudaKernel(teams, self.bounds))
 
     def run(self, rows: int, n: int, run: int, cost: int, x: Array, *args: Any) -> None:
         """Visit the `rows` of a flat `x`, on its device.

@@ -16,6 +16,7 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import FULL_MASK, WARP, busy_threads, cuda, cuda_kernel
 from jitops._core.jit.threads import run_ranges
@@ -81,6 +82,7 @@ _EXACT_LOG_SCAN = _unit_term, _logarithm_and_residue
 
 @functools.cache
 def _line_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
+    @takes_coded
     @kernel
     def scan_lines(lo: int, hi: int, geometry: Any, out: Any, *arrays: Any) -> None:
         for line in range(lo, hi):
@@ -110,6 +112,7 @@ def _scan_team(pair: Any, lane: int, lanes: int) -> Any:
 
 @functools.cache
 def _team_kernel(term: Callable[..., Any], result: Callable[..., Any]) -> Any:
+    @takes_coded
     @cuda_kernel
     def scan_teams(tasks: int, lanes: int, geometry: Any, split: Any, args: Any) -> None:
         """Scan one part of a line from the earlier parts' totals, or only find its own total."""

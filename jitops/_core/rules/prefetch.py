@@ -8,8 +8,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.coded import first_element
 from jitops._core.jit.compile import rule
-from jitops._core.jit.halves import first_element
 
 AHEAD = 6  # rows between the request and the use
 PADDING = 16  # elements around what a thread writes, so that no other shares its cache lines

@@ -15,8 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.coded import first_element, is_array, loaded, stored, vector_at
 from jitops._core.jit.compile import rule, variant
-from jitops._core.jit.halves import first_element, is_array, loaded, stored, vector_at
 
 WIDEST = 16  # bytes in one load
 

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from jitops._core.jit.coded import bytes_in, first_element
 from jitops._core.jit.compile import rule
-from jitops._core.jit.halves import bytes_in, first_element
 from jitops._core.rules.prefetch import LINE, emit_prefetch
 
 STACK_ITEMS = 4096

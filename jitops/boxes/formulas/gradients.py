@@ -11,9 +11,9 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
+from jitops._core.jit.coded import reads_coded, takes_coded
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import BLOCK, cuda, cuda_kernel
-from jitops._core.jit.halves import reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
@@ -32,26 +32,27 @@ _slopes = functools.cache(gradient_rule)
 
 @rule
 def _write(out: Any, row: int, values: Any) -> None:
-    """`out` is empty if its gradient is not needed."""
-    if len(out):
-        for k in range(len(values)):
-            out[u64(len(values) * row + k)] = values[k]
+    for k in range(len(values)):
+        out[u64(len(values) * row + k)] = values[k]
 
 
 @functools.cache
-def _by_rows(formula: Formula, options: int | None) -> Each:
+def _by_rows(formula: Formula, options: int | None, of_a: bool, of_b: bool) -> Each:
+    """Which gradients are wanted is compiled in: a store under a test would not vectorize."""
     slopes, width = _slopes(formula.function, formula.width, options), formula.width
     read = reader(width)
     read_seed, seeds = (reader(4), 4) if formula.gives_box else (rule(lambda g, i, _: (g[i],)), 1)
 
-    @takes_halves
+    @takes_coded
     @Each
     def pull_back(i: Any, a: Any, b: Any, options: Any, g: Any, da: Any, db: Any) -> None:
         row = i64(i)
         seed = read_seed(g, seeds * row, 1)
         by_a, by_b = slopes(read(a, width * row, 1), read(b, width * row, 1), options, seed)
-        _write(da, row, by_a)
-        _write(db, row, by_b)
+        if of_a:
+            _write(da, row, by_a)
+        if of_b:
+            _write(db, row, by_b)
 
     return pull_back
 
@@ -91,7 +92,7 @@ def _by_pairs(formula: Formula, options: int | None) -> tuple[Any, Any]:
     of_a, of_b = (_sum_of_pairs(slopes, width, side) for side in (0, 1))
     team_sum = team_reducer(plus)
 
-    @reads_halves
+    @reads_coded
     @kernel
     def pair_gradients(lo: int, hi: int, da: Any, db: Any, *args: Any) -> None:
         rows = len(da) // width
@@ -101,7 +102,7 @@ def _by_pairs(formula: Formula, options: int | None) -> tuple[Any, Any]:
             for k in range(width):
                 out[width * row + k] = sums[k]
 
-    @reads_halves
+    @reads_coded
     @cuda_kernel(min_blocks=1)
     def pair_gradient_teams(first_b: int, sizes: Any, da: Any, db: Any, args: Any) -> None:
         """A block has teams of one size, for `a` or, from the block `first_b` on, for `b`."""
@@ -148,5 +149,7 @@ def gradients(
             _pull_back_pairs(*outs, _by_pairs(formula, count), formula, (g.shape[-2:], *args))
         else:
             rows = a.size // formula.width
-            _by_rows(formula, count).run(rows, formula.cost * _COST, *args, *outs)
+            _by_rows(formula, count, *map(bool, needed)).run(
+                rows, formula.cost * _COST, *args, *outs
+            )
     return found

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.allocation import empty
-from jitops._core.arrays.dtypes import as_float, cast, float_dtype
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, array_module, detach, is_recorded
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import in_full, result_like, seen_as
 from jitops._core.arrays.variants import Variants
 from jitops._core.checks import common_shape
+from jitops._core.jit.coded import reads_coded, takes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, CudaKernel, busy_threads, cuda, cuda_kernel
-from jitops._core.jit.halves import reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
@@ -45,14 +45,14 @@ def _rows(formula: Formula) -> Each:
         at = 4 * i64(i)
         out[u64(at)], out[u64(at + 1)], out[u64(at + 2)], out[u64(at + 3)] = box
 
-    return takes_halves(Each(one_box if formula.gives_box else one_value))
+    return takes_coded(Each(one_box if formula.gives_box else one_value))
 
 
 @functools.cache
 def _pairs_cpu(formula: Formula) -> Kernel:
     function, width, read = formula.function, formula.width, reader(formula.width)
 
-    @takes_halves
+    @takes_coded
     @kernel
     def box_pairs(
         lo: int, hi: int, n: int, m: int, a: Any, columns: Any, options: Any, out: Any
@@ -75,7 +75,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     )
     rounded = like if formula.if_ordered else rule(lambda _, options: options)
 
-    @takes_halves
+    @takes_coded
     @cuda_kernel(min_blocks=4 if formula.if_ordered else 2)
     def box_pairs(sizes: Any, a: Any, b: Any, offset: Any, out: Any) -> None:
         """A block takes a tile: its rows' boxes are in shared memory, its columns' in registers.
@@ -113,7 +113,7 @@ def _pairs_cuda(formula: Formula) -> CudaKernel:
     return box_pairs
 
 
-@reads_halves
+@reads_coded
 @Each
 def _transpose(i: Any, columns: Any, boxes: Any, m: int, width: int) -> None:
     """Each list of `m` boxes as `width` rows of coordinates, which the CPU reads as vectors."""
@@ -145,7 +145,7 @@ def _pairs_on_cuda(a: Array, b: Array, formula: Formula, options: Any, out: Arra
 @primitive
 def _apply(a: Array, b: Array, *, formula: Formula, options: Any, pairwise: bool) -> Array:
     last = b.shape[-2:-1] if pairwise else (4,) if formula.gives_box else ()
-    out = empty(a, a.shape[:-1] + last, a.dtype)
+    out = result_like(a, a.shape[:-1] + last, a.dtype)
     if out.size and pairwise:
         _pairs(a, b, formula, options, out)
     elif out.size:
@@ -175,7 +175,7 @@ def _apply_rule(
 
     def on_arrays(*varied: Array) -> Array:
         given = iter(varied)
-        a, b = (next(given) if need else x for x, need in zip(boxes, needed, strict=True))
+        a, b = (next(given) if need else in_full(x) for x, need in zip(boxes, needed, strict=True))
         if pairwise:
             a, b = a[..., :, None, :], b[..., None, :, :]
         value = formula.function(columns_of(a), columns_of(b), options)
@@ -202,11 +202,11 @@ def apply(
     precision. For a formula of one box, `b` is None.
     """
     if b is None:
-        a = as_float(a)
+        a = seen_as(a)
         b = detach(a)
     elif a.dtype != b.dtype or a.dtype.kind != "f":
         dtype = float_dtype(a.dtype, b.dtype)
-        a, b = cast(a, dtype), cast(b, dtype)
+        a, b = seen_as(a, dtype), seen_as(b, dtype)
     own = -2 if pairwise else -1
     if b is not a and a.shape[:own] != b.shape[:own]:
         kind = "batch axes" if pairwise else "rows"

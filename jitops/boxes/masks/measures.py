@@ -25,7 +25,7 @@ from jitops.boxes.masks.packing import AREA, common_extent, pack, shared_pixels
 from jitops.boxes.precision import promotes
 
 METRICS = ("iou", "ios", "ioa")
-MASKS = Role.CONSTANT | Role.KEEP_HALF
+MASKS = Role.CONSTANT | Role.KEEP_HALF | Role.DIRECT
 _warp_sum = team_reducer(plus, within_warp=True)
 
 

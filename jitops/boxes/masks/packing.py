@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import is_half
 from jitops._core.arrays.variants import Variants
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.cuda import FULL_MASK, WARP, cuda, cuda_kernel
@@ -127,6 +128,7 @@ def _telling_bits(dtype: np.dtype[Any]) -> Any:
 
 def pack(masks: Array) -> Packed:
     count, height, width = masks.shape
+    masks = masks.bits.view(np.float16) if is_half(masks) else masks  # both have their zeros alike
     bits = empty(masks, (count, -(-width // 64), height), np.uint64, "the packed masks")
     summary, telling = array_module(masks).zeros((count, 5), np.int64), _telling_bits(masks.dtype)
     if masks.size:

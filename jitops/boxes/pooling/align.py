@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jitops._core.arrays.dtypes import cast, float_dtype
+from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array, detach
-from jitops._core.arrays.unwidened import alike
+from jitops._core.arrays.unwidened import alike, seen_as
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import Spec, length
@@ -69,7 +69,7 @@ def align(
     require_maps(levels)
     boxes = as_box_list("boxes", boxes, 5 if sampling.form == ROTATED else 4)
     dtype = float_dtype(*(x.dtype for x in levels.values()))
-    maps = alike([cast(x, dtype) for x in levels.values()])
+    maps = alike([seen_as(x, dtype) for x in levels.values()])
     first = detach(maps[0])
     if images is not None:
         require_integers(index_name, one_per_box(index_name, images, boxes))

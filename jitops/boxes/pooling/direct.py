@@ -11,9 +11,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jitops._core.jit.coded import reads_coded, takes_coded
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import cuda
-from jitops._core.jit.halves import reads_halves, takes_halves
 from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import like
@@ -130,7 +130,7 @@ def _interpolate(sums: Any, args: Any, cells: Any, weights: Any) -> Any:
 def pool_bins(rotated: bool) -> Each:
     walk = over_samples(_interpolate, rotated)
 
-    @takes_halves
+    @takes_coded
     @Each
     def pool_bin(index: Any, pooled: Any, frames: Any, places: Any, maps: Any, sizes: Any) -> None:
         bins = sizes[1] * sizes[2]
@@ -173,7 +173,7 @@ def spread_bins(rotated: bool) -> Each:
     """The gradient on CUDA, by atomic additions."""
     spread = _spreader(_add_atomically, rotated)
 
-    @reads_halves
+    @reads_coded
     @Each
     def spread_bin(index: Any, g: Any, frames: Any, places: Any, maps: Any, sizes: Any) -> None:
         k, group, at = _locate(i64(index), sizes[1] * sizes[2], sizes)
@@ -187,7 +187,7 @@ def spread_groups(rotated: bool) -> Each:
     """The gradient on the CPU, where a thread has a group of channels to itself."""
     spread = _spreader(_add, rotated)
 
-    @reads_halves
+    @reads_coded
     @Each
     def spread_group(group: Any, g: Any, frames: Any, places: Any, maps: Any, sizes: Any) -> None:
         for k in range(len(frames)):
@@ -210,7 +210,7 @@ def collect_cells(rotated: bool) -> Each:
     """The gradient of one level on CUDA, in a fixed order: each cell goes through the boxes."""
     walk = over_samples(_weight_on, rotated)
 
-    @reads_halves
+    @reads_coded
     @Each
     def collect_cell(index: Any, g: Any, frames: Any, places: Any, target: Any, sizes: Any) -> None:
         out, level, height, width = target

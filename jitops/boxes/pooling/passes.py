@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import result_like
 from jitops._core.arrays.variants import Variants
 from jitops.autodiff.primitive import primitive
 from jitops.boxes.pooling import direct
@@ -97,7 +97,7 @@ def _fill_maps_cuda(g: Array, frames: Array, places: Array, maps: Any, layout: L
 @primitive
 def pool(frames: Array, places: Array, *levels: Array, layout: Layout) -> Array:
     shape = len(frames), layout.shapes[0][1], *layout.bins
-    out = empty(frames, layout.in_memory(shape), frames.dtype)
+    out = result_like(levels[0], layout.in_memory(shape), frames.dtype)
     if out.size:
         _fill_bins(out.ravel(), frames, places, layout.maps([*map(layout.flat, levels)]), layout)
     return layout.shown(out)

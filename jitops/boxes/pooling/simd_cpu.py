@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jitops._core.jit.halves import load_vector, store_vector
+from jitops._core.jit.coded import load_vector, store_vector
 
 CHANNELS = 32  # in a slab
 TILE = 8

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.halves import takes_halves
 from jitops._core.jit.threads import run_ranges, threads_for
 from jitops._core.rules.prefetch import LINE
 from jitops._core.rules.scalar import like
@@ -83,7 +83,7 @@ def _move_in(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
 
 @rule
 def _move_out(slab: Any, x: Any, part: Any, start: int, end: int) -> None:
-    """The reverse. One rule for both would not compile for `Halves`, which go only one way."""
+    """The reverse. One rule for both would not compile for `CodedArray`, which go only one way."""
     here, there, count = _places(part, start)
     if part[4]:
         _copy(x, there, slab, here, end - start, count)
@@ -149,7 +149,7 @@ def _by_slabs(rotated: bool, forward: bool) -> Kernel:
                     set_scaled(held, 0, share, bins, at)
                     walk(held, slab, grid, i, j)
 
-    @takes_halves
+    @takes_coded
     @kernel
     def by_slabs(lo: int, hi: int, scratch: Any, all_spans: Any, tasks: Any, args: Any) -> None:
         pooled, frames, places, maps, (channels, rows, columns, last) = args

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.allocation import empty
-from jitops._core.arrays.dtypes import as_float
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import in_full, seen_as
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
@@ -110,7 +110,10 @@ def _detect(
             if choice.per_class < limit:
                 kept = kept[_first_of_each(kept % classes, choice.per_class)[:limit]]
             _collect_image(image, kept, classes, by_class, out_boxes, out_classes, out_rows)
-            counts[image], out_scores[image, : len(kept)] = len(kept), own.flat[kept]
+            counts[image], out_scores[image, : len(kept)] = (
+                len(kept),
+                in_full(own[np.divmod(kept, classes)]),
+            )
 
     map_ranges(detect, images, scores.size // 4)
     if check:
@@ -122,12 +125,12 @@ def _collect(boxes: Any, scores: Any, state: Any, out: Any) -> None:
     """Turn the flat indices in `out_rows` into the padded results."""
     out_boxes, out_scores, out_classes, out_rows, counts = out
     images, limit = out_rows.shape
-    classes = scores.shape[2]
+    rows, classes = boxes.shape[1], len(scores) // (images * boxes.shape[1])
     for i in range(thread_index(), images * limit, thread_count()):
         image, k = i // limit, i % limit
         index = out_rows[image, k] if k < state[image, KEPT] else -1
         row, label = _emit(image, k, index, classes, boxes, (out_boxes, out_classes, out_rows))
-        out_scores[image, k] = scores[image, row, label] if index >= 0 else 0
+        out_scores[image, k] = scores[(image * rows + row) * classes + label] if index >= 0 else 0
         if k == 0:
             counts[image] = state[image, KEPT]
 
@@ -190,7 +193,7 @@ def _detect_cuda(
             tallies = xp.zeros((images, classes), np.int64)
             _ration.run(images, most, survivors, state, tallies, choice.per_class, kept)
         by_class = boxes.reshape(images, n, -1, 4)
-        _collect.cover(kept.size, by_class, scores, state, out)
+        _collect.cover(kept.size, by_class, scores.ravel(), state, out)
     else:
         _pad(out)
     if check:
@@ -206,7 +209,7 @@ def _padded_results(boxes: Spec, scores: Spec, max_output: Any) -> tuple[Spec, .
 
 @op(
     boxes=Role.CONSTANT,
-    scores=Role.CONSTANT,
+    scores=Role.CONSTANT | Role.DIRECT,
     narrow=("boxes", "scores"),
     prepare=rounds("score_threshold", like="scores"),
     results=_padded_results,
@@ -285,7 +288,7 @@ def multiclass_nms(
             f"boxes must have shape {shared} or {by_class} to go with scores, "
             f"got shape {boxes.shape}"
         )
-    boxes, scores = dense_floats(boxes), as_float(scores)
+    boxes, scores = dense_floats(boxes), seen_as(scores)
     test = as_criterion(one_of("metric", metric, METRICS), iou_threshold, inclusive, offset, boxes)
     floor = as_score_threshold(score_threshold, scores)
     choice = _Choice(

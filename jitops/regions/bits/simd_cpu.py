@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jitops._core.jit.halves import load_vector, vector_at
+from jitops._core.jit.coded import load_vector, vector_at
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

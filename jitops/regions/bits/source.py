@@ -12,9 +12,12 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import is_half, own_dtype
+from jitops._core.calls.boundary import Role
 from jitops._core.checks import as_real
 from jitops._core.jit.compile import rule
 
+IMAGE, MASK = Role.CONSTANT | Role.DIRECT | Role.KEEP_HALF, Role.CONSTANT | Role.DIRECT
 # What the background is.
 A_VALUE, NAN, NOTHING = range(3)
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -57,11 +60,17 @@ def _background(dtype: np.dtype[Any], value: float | None) -> tuple[Any, int]:
 
 def source_of(image: Array, background: float | None) -> Source:
     """`image` for packing. A `background` that its dtype cannot hold matches nothing."""
-    value, mode = _background(image.dtype, background)
+    value, mode = _background(own_dtype(image), background)
     flat = dense(image if background == 0 else as_numbers(image)).ravel()
-    if type(value) is np.float16:
-        return flat.astype(np.float32), np.float32(value), mode
+    if value.dtype.kind == "f":
+        flat = flat.astype(np.float32) if flat.dtype == np.float16 else flat
+        return flat, flat.dtype.type(value), mode
     return flat.view(value.dtype), value, mode
+
+
+def zeros_in(x: Array) -> Array:
+    """``x == 0``."""
+    return (x.bits == 0) | (x.bits == 0x8000) if is_half(x) else x == 0
 
 
 def runs_backwards(x: Array, first: int = 0) -> bool:

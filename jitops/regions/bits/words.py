@@ -9,7 +9,7 @@ from jitops._core.rules.prefetch import prefetch_row
 from jitops.regions.bits.planes import ONE, ZERO, U, low_bits
 from jitops.regions.bits.simd_cpu import differ, differ_from, store_bits
 
-_AHEAD = 512
+_AHEAD, _STRETCH = 512, 16
 
 
 @rule
@@ -89,3 +89,14 @@ def fetch_ahead(values: Any, at: int) -> None:
 
 
 variant(fetch_ahead, "cpu")(lambda *_: lambda values, at: prefetch_row(values, at + _AHEAD, 64))
+
+
+@rule
+def fill_run(out: Any, at: int, end: int, limit: int, value: Any) -> None:
+    """``out[at:end] = value``, perhaps on to `limit`: a loop of that length is mispredicted."""
+    while at < end and at + _STRETCH <= limit:
+        for k in range(_STRETCH):
+            out[U(at + k)] = value
+        at += _STRETCH
+    for k in range(at, end):
+        out[U(k)] = value

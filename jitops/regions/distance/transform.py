@@ -18,6 +18,7 @@ from jitops._core.loops.broadcast import split
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import sqrt
 from jitops.regions.bits.planes import I64, U
+from jitops.regions.bits.source import MASK
 from jitops.regions.checks import check_labels
 from jitops.regions.distance.envelope import limit_for, position_dtype, squared_distances, unit_of
 from jitops.regions.grid.frames import frame_of, spacing_of
@@ -53,7 +54,7 @@ def _results(mask: Spec, axes: Any, return_indices: bool, dtype: Any) -> Any:
     return (distances, indices) if return_indices else distances
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=_results)
+@op(mask=MASK, narrow=None, results=_results)
 def distance_transform(
     mask: Array,
     *,

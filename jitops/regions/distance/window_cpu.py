@@ -18,8 +18,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import load_vector, vector_at
 from jitops._core.jit.compile import rule
-from jitops._core.jit.halves import load_vector, vector_at
 from jitops.regions.bits.planes import I64, U
 from jitops.regions.bits.simd_cpu import splat, unequal_lanes
 

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.unwidened import own_dtype, result_like
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.checks import as_int, as_real, item_of, require_shape
 from jitops._core.jit.compile import rule
 from jitops._core.loops.index import Each
 from jitops.regions.bits.planes import U
-from jitops.regions.bits.source import as_numbers
+from jitops.regions.bits.source import IMAGE, as_numbers
 from jitops.regions.grid.frames import as_mask, frame_of, mask_bytes
 from jitops.regions.grid.neighbours import piece_at, pieces_of
 
@@ -124,18 +125,18 @@ def _distances_of(min_distance: Any, ndim: int) -> list[int]:
 def _box_tops(
     values: Array, inside: Array, shape: tuple[int, ...], distances: Sequence[int]
 ) -> Array:
-    xp, size, dtype = array_module(values), values.size, values.dtype
+    size, dtype = values.size, values.dtype
     lowest = dtype.type(-np.inf if dtype.kind == "f" else np.iinfo(dtype).min)
     tops, spare = values, None
     if inside.size:
-        tops = xp.empty(size, dtype)
+        tops = result_like(values, (size,), dtype)
         _hide.run(size, 1, values, inside, tops, lowest)
     for axis, (n, distance) in enumerate(zip(shape, distances, strict=True)):
         stride, done = math.prod(shape[axis + 1 :]), 0
         count, cut = pieces_of(values, size // (n * stride), n * stride, _SPAN)
         # Taps as far apart as the box so far is wide on one side leave no gap at an end.
         while (reach := min(_TAPS * (done + 1), min(distance, n - 1) - done)) > 0:
-            wider = xp.empty(size, dtype) if spare is None else spare
+            wider = result_like(values, (size,), dtype) if spare is None else spare
             _widen.run(
                 count, 2 * cut[1], tops, wider, cut, (done + 1) * stride, reach * stride, lowest
             )
@@ -143,7 +144,7 @@ def _box_tops(
     return tops
 
 
-@op(image=Role.CONSTANT | Role.KEEP_HALF, mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(image=IMAGE, mask=Role.CONSTANT, narrow=None, results=as_mask)
 def local_maxima(
     image: Array,
     *,
@@ -182,7 +183,7 @@ def local_maxima(
     """
     frame, xp, image = frame_of(image, axes), array_module(image), as_numbers(image)
     distances = frame.arranged(_distances_of(min_distance, len(frame.shape)))
-    least = _least_above(threshold, image.dtype)
+    least = _least_above(threshold, own_dtype(image))
     if mask is not None:
         require_shape("mask", mask, image.shape, "the image")
     if least is None or not image.size:

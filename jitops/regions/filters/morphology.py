@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
-from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.transfer import to_host
 from jitops._core.checks import as_real
+from jitops.regions.bits.source import MASK
 from jitops.regions.distance.envelope import limit_for, squared_distances, unit_of
 from jitops.regions.filters.shifts import Bars, bars_of, shifted_union
 from jitops.regions.grid.frames import Frame, as_mask, frame_of, spacing_of
@@ -92,7 +92,7 @@ def _morph(mask: Array, radius: Any, structure: Any, spacing: Any, axes: Any, *t
     return frame.restore(result)
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(mask=MASK, narrow=None, results=as_mask)
 def erode(
     mask: Array,
     radius: float = 1,
@@ -133,7 +133,7 @@ def erode(
     return _morph(mask, radius, structure, spacing, axes, _ERODE)
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(mask=MASK, narrow=None, results=as_mask)
 def dilate(
     mask: Array,
     radius: float = 1,
@@ -157,7 +157,7 @@ def dilate(
     return _morph(mask, radius, structure, spacing, axes, _DILATE)
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(mask=MASK, narrow=None, results=as_mask)
 def opening(
     mask: Array,
     radius: float = 1,
@@ -178,7 +178,7 @@ def opening(
     return _morph(mask, radius, structure, spacing, axes, _ERODE, _DILATE)
 
 
-@op(mask=Role.CONSTANT, narrow=None, results=as_mask)
+@op(mask=MASK, narrow=None, results=as_mask)
 def closing(
     mask: Array,
     radius: float = 1,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.unwidened import bits_of, is_half
 from jitops._core.arrays.variants import Variants
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
@@ -15,7 +16,7 @@ from jitops._core.calls.transfer import is_set
 from jitops._core.checks import refuse_where, require_shape
 from jitops._core.loops.index import Each
 from jitops.regions.bits.planes import I64, U, as_signed
-from jitops.regions.bits.source import UNSIGNED, as_numbers
+from jitops.regions.bits.source import IMAGE, UNSIGNED, as_numbers
 from jitops.regions.checks import check_labels, warn_of_mask
 from jitops.regions.flooding import flood_cpu, flood_cuda
 from jitops.regions.flooding.times import FREE, MOST_ELEMENTS, NEVER, own_time
@@ -42,8 +43,11 @@ def _begin(
         nan[0] = 1
 
 
-def _coding_of(dtype: np.dtype[Any]) -> tuple[tuple[int, bool], int]:
+def _coding_of(values: Array) -> tuple[tuple[int, bool], int]:
     """What `times.level_of` needs, and the bits above which a magnitude is a NaN."""
+    dtype = values.dtype
+    if is_half(values):
+        return (1 << 15, True), int(bits_of(np.inf, values.stored))
     sign = 0 if dtype.kind == "u" else as_signed(1 << 8 * dtype.itemsize - 1)
     if dtype.kind != "f":
         return (sign, False), -1
@@ -51,7 +55,7 @@ def _coding_of(dtype: np.dtype[Any]) -> tuple[tuple[int, bool], int]:
 
 
 @op(
-    image=Role.CONSTANT | Role.KEEP_HALF,
+    image=IMAGE,
     markers=Role.CONSTANT,
     mask=Role.CONSTANT,
     narrow=None,
@@ -127,8 +131,8 @@ def watershed(
     if not size:
         return frame.restore(labels)
     values, links = frame.flat(as_numbers(image)), xp.asarray(links_within(frame.shape, rank))
-    coding, infinity = _coding_of(values.dtype)
-    bits = values.view(UNSIGNED[values.itemsize])
+    coding, infinity = _coding_of(values)
+    bits = values.bits if is_half(values) else values.view(UNSIGNED[values.itemsize])
     states = xp.empty(size, np.min_scalar_type(2 * 4**ndim - 1))
     scene = xp.empty(size, U), states, bits, links, coding
     wide, nan = bits if bits.itemsize == 8 else None, xp.zeros(1, np.int64)

@@ -17,7 +17,7 @@ from jitops._core.calls.op import op
 from jitops._core.calls.results import Spec, reduced
 from jitops._core.calls.transfer import after_reading, to_host
 from jitops._core.checks import as_axes, as_axis, as_bool
-from jitops.regions.bits.source import as_background, runs_backwards, source_of
+from jitops.regions.bits.source import IMAGE, as_background, runs_backwards, source_of
 from jitops.regions.labeling import label_cpu, label_cuda
 from jitops.regions.labeling.links import Neighbours, plan_for, rank_of, steps_of
 
@@ -106,7 +106,7 @@ def _label_results(image: Spec, axes: Any, dtype: Any, out: Spec | None) -> tupl
 
 
 @op(
-    image=Role.CONSTANT | Role.KEEP_HALF,
+    image=IMAGE,
     out=Role.OUT,
     narrow=None,
     cpu_plans=False,

@@ -8,8 +8,11 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
-from jitops._core.jit.compile import rule
+from jitops._core.arrays.variants import Variants
+from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.threads import run_ranges
 from jitops.regions.bits.planes import U
+from jitops.regions.bits.words import fill_run
 from jitops.regions.measure.geometry import areas
 from jitops.regions.measure.runs import Runs
 from jitops.regions.measure.sweep import sweep
@@ -28,12 +31,42 @@ def _paint_step(add: Any, lower: Any) -> Any:
     return step
 
 
-def paint(runs: Runs, values: Array) -> Array:
-    """An image with ``values[slot]``, a number or a row of them, over each run; else zeros."""
-    trailing, ndim = values.shape[1:], len(runs.shape)
+@kernel
+def _paint_in_order(
+    lo: int, hi: int, out: Any, starts: Any, ends: Any, slots: Any, values: Any, zero: Any
+) -> None:
+    at, limit = ends[lo - 1] if lo else 0, ends[hi - 1] if hi < len(ends) else len(out)
+    for run in range(lo, hi):
+        fill_run(out, at, starts[U(run)], limit, zero)
+        at = ends[U(run)]
+        fill_run(out, starts[U(run)], at, limit, values[U(slots[U(run)])])
+    fill_run(out, at, limit, limit, zero)
+
+
+def _on_zeros(values: Array, runs: Runs) -> Array:
+    trailing = values.shape[1:]
     out = array_module(values).zeros(runs.shape + trailing, values.dtype)
     table, channels = (dense(values).ravel(), trailing[0]) if trailing else (values, 1)
     sweep(_paint_step, runs, data=out.ravel(), given=table, numbers=channels)
+    return out
+
+
+@Variants
+def _painted(values: Array, runs: Runs) -> Array:
+    """The CPU writes single values and the gaps between them in one pass."""
+    if values.ndim > 1 or not len(runs.starts):
+        return _on_zeros(values, runs)
+    out, zero = np.empty(runs.shape, values.dtype), values.dtype.type(0)
+    run_ranges(_paint_in_order, len(runs.starts), out.size, out.ravel(), *runs[:3], values, zero)
+    return out
+
+
+_painted.defcuda(_on_zeros)
+
+
+def paint(runs: Runs, values: Array) -> Array:
+    """An image with ``values[slot]``, a number or a row of them, over each run; else zeros."""
+    out, ndim = _painted(values, runs), len(runs.shape)
     return out.transpose(*range(ndim)[::-1], *range(ndim, out.ndim)) if runs.backwards else out
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jitops._core.arrays.allocation import empty, filled
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import may_overlap
-from jitops._core.arrays.unwidened import memory_of
+from jitops._core.arrays.unwidened import is_half, memory_of
 from jitops._core.arrays.variants import Variants
 from jitops.scatter.kernels import accumulate_cpu, accumulate_cuda
 from jitops.scatter.kernels.combine import ADD, ASSIGN, MAX, ON_BOOLEANS, Combine, identity
@@ -40,9 +40,11 @@ def _fold_into(
     return table
 
 
-def reduce(items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None) -> Array:
-    """A table of `dtype` in which each slot combines `start` (or the identity) with its items."""
-    table = empty(items, slots.table_shape, dtype)
+def reduce(
+    items: Array, slots: Slots, combine: Combine, dtype: Any, start: Any = None, new: Any = empty
+) -> Array:
+    """A `new` table of `dtype`. Each slot combines `start` (or the identity) with its items."""
+    table = new(items, slots.table_shape, dtype)
     if start is None:
         start = 0 if combine is ADD else identity(combine, table.dtype)
     return _fold_into(table, items, slots, combine, start)
@@ -62,6 +64,9 @@ def last_items(slots: Slots) -> Array:
 
 def fold_copy(table: Array, items: Array, slots: Slots, combine: Combine) -> Array:
     """A copy of `table` with `items`, which have its dtype, combined into it."""
+    if is_half(table):
+        fold_in_place(out := table.on(table.bits.copy(), "changed"), items, slots, combine)
+        return out
     if (
         combine is ASSIGN
         and slots.inner >= accumulate_cpu.WIDE
@@ -86,15 +91,21 @@ def _fold_through_copy(table: Array, items: Array, slots: Slots, combine: Combin
     part = table[slots.key(np.sort(ids))].astype(items.dtype, order="C", copy=False)
     renumbered = slots.redirected(np.where(slots.valid(), numbers, -1), ids.shape)
     _fold_into(part, items, renumbered, combine)
+    table, part = memory_of(table), memory_of(part)
     table[slots.key(ids)] = rounded(part.take(numbers, len(slots.before)), table.dtype)
 
 
 @Variants
-def _assignment_costs_table(table: Array, slots: Slots) -> bool:
+def _costs_table(table: Array, slots: Slots, combine: Combine) -> bool:
+    """Whether folding a few items directly would take scratch for every slot."""
     return False
 
 
-_assignment_costs_table.defcuda(lambda _, slots: slots.n > max(LARGEST_SCRATCH, slots.ids.size))
+@_costs_table.defcuda
+def _costs_table_cuda(table: Array, slots: Slots, combine: Combine) -> bool:
+    if combine is ASSIGN:
+        return slots.n > max(LARGEST_SCRATCH, slots.ids.size)
+    return is_half(table) and slots.n > slots.ids.size
 
 
 def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) -> None:
@@ -102,14 +113,14 @@ def fold_in_place(table: Array, items: Array, slots: Slots, combine: Combine) ->
     slots.check()
     if not (table.size and slots.ids.size):
         return
-    if may_overlap(table, memory_of(items)):
-        items = items.astype(items.dtype, order="C")
-    if may_overlap(table, slots.ids):
+    if may_overlap(memory_of(table), memory_of(items)):
+        items = items.copy()
+    if may_overlap(memory_of(table), slots.ids):
         slots = slots.redirected(slots.ids.copy())
     if (
         table.flags.c_contiguous
         and table.dtype == items.dtype != _HALF
-        and not (combine is ASSIGN and _assignment_costs_table(table, slots))
+        and not _costs_table(table, slots, combine)
     ):
         _fold_into(table, items, slots, combine)
     else:

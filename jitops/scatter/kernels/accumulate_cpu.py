@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.kinds import Array
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import changes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.halves import reads_halves
-from jitops._core.jit.threads import GRAIN, run_parts, run_ranges, threads_for
+from jitops._core.jit.threads import GRAIN, run_ranges, threads_for
 from jitops._core.rules.prefetch import PADDING, prefetch
 from jitops.scatter.kernels.bucket_cpu import fold_in_buckets, is_sparse
 from jitops.scatter.kernels.combine import ASSIGN, Combine, accumulator, identity
@@ -118,25 +118,29 @@ def _streamer(combine: Combine, dtype: np.dtype[Any], form: int) -> tuple[Kernel
 
     body = (stream_values, stream_rows, stream_planes)[form]
 
-    @reads_halves
+    @changes_coded
     @kernel(allocates=staged)
-    def stream(
-        lo: int, hi: int, out: Any, ids: Any, n: int, inner: int, data: Any, plane: int, row: int
-    ) -> bool:
-        """Return whether an id was out of range."""
+    def stream(lo: int, hi: int, out: Any, ids: Any, shape: Any, start: Any, *items: Any) -> bool:
+        """Return whether an id was out of range. `start` is whether there is one, and its value.
+
+        The planes of `out` are so far `apart`. With a `share`, each has so many ids of its own.
+        """
+        (n, inner, apart, share), (data, plane, row) = shape, items
         missed, size = False, n * inner
         if staged:
             table = np.empty(size * together, wide)
         for o in range(lo, hi, together):
             count = min(together, hi - o)
-            part = out[o * size : (o + count) * size]
-            if staged:
-                for at in range(u64(part.size)):
-                    table[at] = part[at]
-            else:
+            part = out[o * apart : o * apart + count * size]
+            if not staged:
                 table = part
+            for at in range(u64(part.size if start[0] else 0)):
+                table[at] = start[1]
+            for at in range(u64(part.size if staged and not start[0] else 0)):
+                table[at] = part[at]
+            own = ids[o * share : o * share + share] if share else ids
             sizes = u64(n), u64(inner), u64(plane), u64(row), u64(count)
-            missed |= body(table, ids, data[o * plane :], sizes)
+            missed |= body(table, own, data[o * plane :], sizes)
             if staged:
                 for at in range(u64(part.size)):
                     part[at] = table[at]
@@ -173,30 +177,32 @@ def _form(slots: Slots) -> int:
 def _joiner(combine: Combine) -> Kernel:
     apply, merge = combine.apply, combine.among.apply
 
+    @changes_coded
     @kernel
-    def join(out: Any, tables: Any) -> None:
-        for part in range(1, len(tables)):
-            for at in range(u64(out.size)):
-                tables[0, at] = merge(tables[0, at], tables[part, at])
-        for at in range(u64(out.size)):
-            out[at] = apply(out[at], tables[0, at])
+    def join(lo: int, hi: int, out: Any, tables: Any, apart: int, start: Any) -> None:
+        for other in range(apart, len(tables), apart):
+            for at in range(lo, hi):
+                tables[u64(at)] = merge(tables[u64(at)], tables[u64(other + at)])
+        for at in range(lo, hi):
+            out[u64(at)] = apply(start[1] if start[0] else out[u64(at)], tables[u64(at)])
 
     return join
 
 
-def _stream_in_parts(out: Array, items: Items, slots: Slots, combine: Combine, parts: int) -> bool:
+def _stream_in_parts(
+    out: Array, items: Items, slots: Slots, combine: Combine, start: Any, parts: int
+) -> bool:
     """Stream each part of the items into a table of its own, then those into `out` in order."""
     wide, ids, (data, _, row) = accumulator(combine, out.dtype), slots.ids, items
     stream, _ = _streamer(combine.among, wide, _form(slots))
-    tables = np.empty((parts, out.size + PADDING), wide)
-
-    def part(p: int) -> bool:
-        lo, hi = ids.size * p // parts, ids.size * (p + 1) // parts
-        tables[p] = identity(combine, wide)
-        return stream(0, 1, tables[p], ids[lo:hi], slots.n, slots.inner, data[lo * row :], 0, row)
-
-    missed = any(run_parts(part, parts))
-    _joiner(combine)(out, tables)
+    apart, share = out.size + PADDING, -(-ids.size // parts)
+    tables, shape = (
+        array_module(out).empty(parts * apart, wide),
+        (slots.n, slots.inner, apart, share),
+    )
+    args = tables, ids, shape, (True, identity(combine, wide)), data, share * row, row
+    missed = run_ranges(stream, parts, ids.size * slots.inner, *args)
+    run_ranges(_joiner(combine), out.size, tables.size, out, tables, apart, start)
     return missed
 
 
@@ -236,12 +242,12 @@ def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -
             slots.report(False)
             return
     parts = parts_for(slots, inner, work, staged=staged, may_split=combine is not ASSIGN)
-    if start is not None and parts:
-        out.fill(start)
+    first = start is not None, out.dtype.type(start or 0)
     if parts == 1:
-        missed = run_ranges(stream, outer, work, out, ids, slots.n, inner, *items)
+        shape = slots.n, inner, slots.n * inner, 0
+        missed = run_ranges(stream, outer, work, out, ids, shape, first, *items)
     elif parts:
-        missed = _stream_in_parts(out, items, slots, combine, parts)
+        missed = _stream_in_parts(out, items, slots, combine, first, parts)
     else:
         missed = fold_in_buckets(out, items, slots, combine, start)
     slots.report(missed)

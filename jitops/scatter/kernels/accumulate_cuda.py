@@ -7,13 +7,17 @@ another, much smaller round. Every slot is thus written once, however skewed the
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.arrays.unwidened import is_half
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
+from jitops._core.loops.index import Each
 from jitops._core.rules.warp import thread_count, thread_index
 from jitops.scatter.kernels.atomic_cuda import assign, fold_atomically
 from jitops.scatter.kernels.combine import ASSIGN, MUL, Combine, accumulator, identity
@@ -83,9 +87,29 @@ def _fold_in_order(out: Array, items: Items, slots: Slots, combine: Combine) -> 
         keys, data, plane, row = next_keys, next_data, 2 * chunks * inner, inner
 
 
+@Each
+def _copy(at: Any, out: Any, values: Any) -> None:
+    out[at] = values[at]
+
+
+@contextlib.contextmanager
+def totals_for(out: Array, is_read: bool) -> Iterator[Array]:
+    """The flat `out`, or if that has half precision, float32 totals that are rounded into it."""
+    totals = array_module(out).empty(out.size, out.dtype) if is_half(out) else out
+    if is_read and totals is not out:
+        _copy.run(out.size, 1, totals, out)
+    yield totals
+    if totals is not out:
+        _copy.run(out.size, 1, out, totals)
+
+
 def fold(out: Array, items: Items, slots: Slots, combine: Combine, start: Any) -> None:
     """Like `fold_cpu.fold`."""
     slots.check()
+    if is_half(out) and combine is not ASSIGN:
+        with totals_for(out, start is None) as totals:
+            fold(totals, items, slots, combine, start)
+        return
     if start is not None:
         out.fill(start)
     if combine is ASSIGN:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import reads_coded
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import BLOCK, FULL_MASK, WARP, CudaKernel, cuda, cuda_kernel
-from jitops._core.jit.halves import reads_halves
 from jitops._core.rules.scalar import lowest_bit
 from jitops._core.rules.warp import thread_count, thread_index
 from jitops.scatter.kernels.combine import ADD, MIN, Combine
@@ -79,7 +79,7 @@ def committer(combine: Combine, kind: Any) -> Callable[[Any, Any, Any], None]:
 def _row_folder(combine: Combine, kind: Any) -> CudaKernel:
     merge, commit = combine.among.apply, committer(combine, kind)
 
-    @reads_halves
+    @reads_coded
     @cuda_kernel
     def fold_rows(
         total: int, out: Any, ids: Any, n: int, inner: int, data: Any, plane: int, row: int
@@ -127,7 +127,7 @@ def _value_folder(combine: Combine, kind: Any) -> CudaKernel:
     caching = combine.among is ADD  # a frequent id's extremum soon stops changing
     lines = _CACHE if caching else 1
 
-    @reads_halves
+    @reads_coded
     @cuda_kernel
     def fold_values(
         total: int, out: Any, ids: Any, n: int, inner: int, data: Any, plane: int, row: int
@@ -198,7 +198,7 @@ def _find_last(last: Any, ids: Any, started: bool) -> None:
                 cuda.atomic.max(last, slot, i)
 
 
-@reads_halves
+@reads_coded
 @cuda_kernel
 def _copy_last(
     total: int, out: Any, ids: Any, last: Any, inner: int, data: Any, plane: int, row: int

@@ -10,8 +10,8 @@ import numpy as np
 
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import rule
-from jitops._core.jit.halves import takes_halves
 from jitops._core.loops.index import Each
 from jitops._core.rules.scalar import plus, rounded_product
 from jitops.scatter.slots import Slots
@@ -81,7 +81,7 @@ PASSES = rule(lambda gate, edge, at_source, at_target: True), _has_won
 
 @functools.cache
 def products(passes: Callable[..., bool]) -> Each:
-    @takes_halves
+    @takes_coded
     @Each
     def product(edge: Any, out: Any, graph: Any, gate: Any, a: Any, b: Any) -> None:
         """The dot product of the source's row of `a` and the target's row of `b`."""

@@ -14,19 +14,19 @@ from numba import types
 from numba.extending import intrinsic
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import itemsize, load_vector, store_vector, takes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.halves import itemsize, load_vector, reads_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.prefetch import LINE, prefetch, prefetch_row
-from jitops._core.rules.streaming import address, stack_like
-from jitops.scatter.kernels.accumulate_cpu import NEAR_BYTES
+from jitops._core.rules.streaming import stack_like
 from jitops.scatter.kernels.combine import ADD, Combine, accumulator, identity
 from jitops.scatter.kernels.messages import PASSES, Edges, ends_of, weighted
 
 u64 = np.uint64
 RUN = 32  # messages that are added in their own precision before they join a float64 total
 _TILE = 1024  # columns whose totals are kept on the stack
-_AHEAD = 12  # edges between the request for a distant row and its use
+_CACHED_BYTES = 1 << 18  # of rows that arrive soon enough unasked
+_AHEAD = 16  # edges between the request for a distant row and its use
 
 
 @kernel
@@ -74,20 +74,19 @@ def _edge_at(order: Any, place: int) -> Any:
 def _vector_sum(lanes: int) -> Any:
     """A rule that adds so many columns of a target's messages in vector registers.
 
-    Its `run` is the target, its first place, where to stop, and where to stop prefetching. It gives
-    the place after the last message.
+    It writes `into` an array or a pointer, at a position. Its `run` is the target, its first place,
+    where to stop, and where to stop prefetching. It gives the place after the last message.
     """
 
     @intrinsic
     def update(context: Any, total: Any, row: Any, at: Any, weight: Any) -> Any:
-        """``total += row[at:] * weight``; with no weight ``total = row[at:]``, or zeros."""
+        """``total += row[at:] * weight``; with no row, zeros."""
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
             vector = ir.VectorType(context.get_value_type(total.dtype), lanes)
             into, value = builder.bitcast(args[0], vector.as_pointer()), vector([0.0] * lanes)
             if row != types.none:
                 value = load_vector(context, builder, row, args[1], args[2], lanes)
-            if weight != types.none:
                 first = builder.insert_element(vector(ir.Undefined), args[3], ir.IntType(32)(0))
                 zeros = ir.VectorType(ir.IntType(32), lanes)([0] * lanes)
                 factor = builder.shuffle_vector(first, first, zeros)
@@ -96,6 +95,14 @@ def _vector_sum(lanes: int) -> Any:
             builder.store(value, into, align=4)
 
         return types.void(total, row, types.int64, weight), build
+
+    @intrinsic
+    def put(context: Any, into: Any, at: Any, total: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            values = load_vector(context, builder, total, args[2], args[1].type(0), lanes)
+            store_vector(context, builder, into, args[0], args[1], values)
+
+        return types.void(into, types.int64, total), build
 
     @rule
     def add(into: Any, x: Any, column: int, run: Any, graph: Any, order: Any, weights: Any) -> int:
@@ -108,11 +115,11 @@ def _vector_sum(lanes: int) -> Any:
                 break
             if place < last:
                 ahead = sources[u64(_edge_at(order, place + _AHEAD))] * width + column
-                for byte in range(0, lanes * itemsize(x) + LINE - 16, LINE):
+                for byte in range(0, 2 * LINE, LINE):  # the processor follows with the rest
                     prefetch(x, ahead * itemsize(x) + byte)
             update(total, x, sources[u64(edge)] * width + column, weighted(one, weights, edge))
             place += 1
-        update(into, total, 0, None)
+        put(into[0], into[1], total)
         return place
 
     return add
@@ -132,7 +139,7 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
     def fill_row(out: Any, x: Any, column: int, run: Any, rest: Any, gate: Any) -> int:
         """The columns from `column` on, for any number of messages. Give the place after them."""
         (graph, order, weights), (target, first, count, last) = rest, run
-        width, totals, end = graph[4], stack_like(start), first
+        width, totals, sums, end = graph[4], stack_like(start), stack_like(x), first
         while end < count and graph[1][u64(_edge_at(order, end))] == target:
             end += 1
         for left in range(column, width, _TILE):
@@ -142,14 +149,14 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
                 totals[j] = start
             for place in range(first, end if done else 0, RUN):
                 part, j = (target, place, min(place + RUN, end), last), 0
-                while j < done:  # the row of `out` holds each run's sums for a moment
+                while j < done:
                     if j + many <= done:
-                        add_many(address(out, at + j), x, left + j, part, *rest)
+                        add_many((sums, j), x, left + j, part, *rest)
                     else:
-                        add_few(address(out, at + j), x, left + j, part, *rest)
+                        add_few((sums, j), x, left + j, part, *rest)
                     j += many if j + many <= done else few
                 for j in range(done):
-                    totals[j] += out[u64(at + j)]
+                    totals[j] += sums[j]
             for place in range(first, end if done < n else 0):
                 edge = _edge_at(order, place)
                 if place < last:
@@ -165,7 +172,7 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
                 out[u64(at + j)] = totals[j]
         return end
 
-    @reads_halves
+    @takes_coded
     @kernel
     def pass_messages(
         lo: int, hi: int, out: Any, x: Any, weights: Any, graph: Any, order: Any, gate: Any
@@ -173,15 +180,19 @@ def _passer(combine: Combine, dtype: np.dtype[Any], gated: bool) -> Kernel:
         """The range counts edges and targets together, so that threads get equal shares of both."""
         _, targets, _, nodes, width = graph
         count, edges = len(targets) if order[-1] < 0 else order[-1], (order, order[-1] < 0)
-        last = count - _AHEAD if x.size * x.itemsize > NEAR_BYTES else 0  # that prefetches
+        last = count - _AHEAD if x.size * x.itemsize > _CACHED_BYTES else 0  # that prefetches
         rest, (first, place) = (graph, edges, weights), _node_at(lo, targets, edges, count, nodes)
         for target in range(first, _node_at(hi, targets, edges, count, nodes)[0]):
             column, end, run = 0, place, (target, place, min(place + RUN + 1, count), last)
             while by_vectors and column + many <= width and end <= place + RUN:
-                end = add_many(address(out, target * width + column), x, column, run, *rest)
+                into = out, target * width + column
+                if edges[1] and not len(weights):  # the usual case, with its tests compiled out
+                    end = add_many(into, x, column, run, graph, (order, True), weights[:0])
+                else:
+                    end = add_many(into, x, column, run, *rest)
                 column += many
             while by_vectors and column + few <= width and end <= place + RUN:
-                end = add_few(address(out, target * width + column), x, column, run, *rest)
+                end = add_few((out, target * width + column), x, column, run, *rest)
                 column += few
             if column < width or end > place + RUN:
                 column = 0 if end > place + RUN else column

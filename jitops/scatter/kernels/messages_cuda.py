@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import reads_coded
 from jitops._core.jit.cuda import CudaKernel, cuda_kernel
-from jitops._core.jit.halves import reads_halves
 from jitops._core.loops.broadcast import split
 from jitops._core.rules.warp import thread_count, thread_index
-from jitops.scatter.kernels.accumulate_cuda import sorted_ids
+from jitops.scatter.kernels.accumulate_cuda import sorted_ids, totals_for
 from jitops.scatter.kernels.atomic_cuda import committer, words_of
 from jitops.scatter.kernels.combine import ADD, Combine, identity
 from jitops.scatter.kernels.messages import PASSES, Edges, ends_of, weighted
@@ -28,7 +28,7 @@ CHUNK = 16  # neighbouring edges of one thread, which joins those with one targe
 def _by_atomics(combine: Combine, kind: Any, gated: bool) -> CudaKernel:
     merge, commit, passes = combine.apply, committer(combine, kind), PASSES[gated]
 
-    @reads_halves
+    @reads_coded
     @cuda_kernel
     def pass_chunks(total: int, out: Any, x: Any, weights: Any, graph: Any, gate: Any) -> None:
         width = graph[4]
@@ -79,7 +79,8 @@ def pass_messages(out: Array, x: Array, weights: Array, edges: Edges, combine: C
         starts = np.searchsorted(keys, array_module(x).arange(targets.n + 1, dtype=keys.dtype))
         _in_order(gate is not None).cover(out.size, out, x, weights, graph, gate, order, starts)
         return
-    out.fill(identity(combine, out.dtype))
     total = -(-targets.ids.size // CHUNK) * graph[4]
     loop = _by_atomics(combine, out.dtype.type, gate is not None)
-    loop.cover(total, total, words_of(out, combine), x, weights, graph, gate)
+    with totals_for(out, False) as totals:
+        totals.fill(identity(combine, out.dtype))
+        loop.cover(total, total, words_of(totals, combine), x, weights, graph, gate)

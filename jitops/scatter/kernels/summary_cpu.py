@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitops._core.arrays.kinds import Array
+from jitops._core.jit.coded import takes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule
-from jitops._core.jit.halves import reads_halves
 from jitops._core.jit.threads import run_parts, run_ranges
 from jitops._core.rules.prefetch import PADDING, prefetch
 from jitops.scatter.kernels.accumulate_cpu import FAR, parts_for
@@ -88,7 +88,7 @@ def _kernels(summary: Summary, dtype: np.dtype[Any], scalar: bool) -> _Kernels:
                 result = out.dtype.type(finish(load(table, at + u64(1 + j), inner), count))
                 out[u64(slot * inner + j)] = result if count > 0 else fill
 
-    @reads_halves
+    @takes_coded
     @kernel(allocates=True)
     def summarize_planes(
         lo: int, hi: int, out: Any, ids: Any, n: int, inner: int, data: Any, *ending: Any

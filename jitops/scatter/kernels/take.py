@@ -12,9 +12,9 @@ from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.variants import Variants
+from jitops._core.jit.coded import is_coded, reads_coded, takes_coded
 from jitops._core.jit.compile import Kernel, kernel, rule, variant
 from jitops._core.jit.cuda import CudaKernel, cuda, cuda_kernel
-from jitops._core.jit.halves import is_halves, reads_halves, takes_halves
 from jitops._core.jit.threads import run_ranges
 from jitops._core.rules import streaming
 from jitops._core.rules.prefetch import AHEAD, LINE, prefetch_row
@@ -56,7 +56,7 @@ def _stream_row(out: Any, at: Any, table: Any, source: Any, length: Any) -> None
 
 @variant(_stream_row, "cpu")
 def _converting(out: Any, at: Any, table: Any, source: Any, length: Any) -> Any:
-    return _copy_row if is_halves(out) or is_halves(table) else None
+    return _copy_row if is_coded(out) or is_coded(table) else None
 
 
 @functools.cache
@@ -100,14 +100,14 @@ def _cpu_taker(finish: Rule, keep_own: bool, scalar: bool, streams: bool) -> Ker
             drain()
         return missed
 
-    return takes_halves(take_items) if plain else reads_halves(take_items)
+    return takes_coded(take_items) if plain else reads_coded(take_items)
 
 
 @functools.cache
 def _cuda_taker(finish: Rule, keep_own: bool, kind: Any) -> CudaKernel:
     plain = finish is _as_found
 
-    @takes_halves
+    @takes_coded
     @cuda_kernel
     def take_items(
         total: int, out: Any, own: Any, table: Any, ids: Any, n: int, inner: int, fill: Any

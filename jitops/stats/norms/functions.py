@@ -7,8 +7,9 @@ import functools
 import numpy as np
 
 from jitops._core.arrays.allocation import filled
-from jitops._core.arrays.dtypes import as_float, cast, float_dtype
+from jitops._core.arrays.dtypes import cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach
+from jitops._core.arrays.unwidened import seen_as
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
     FLOATS,
@@ -75,7 +76,7 @@ def _checked(
 def _normalized(x: Array, weight: Array, bias: Array, norm: Norm) -> Array:
     """The result of `normalize`, which gets the axes in the order of their memory."""
     if x.dtype.kind != "f":
-        x = as_float(near_zero(x, norm.axes) if norm.style.centred else x)
+        x = seen_as(near_zero(x, norm.axes) if norm.style.centred else x)
     if detach(x).flags.c_contiguous:
         return normalize(x, weight, bias, norm=norm)[0]
 
@@ -229,7 +230,7 @@ def batch_norm(
     x, weight, bias, norm = _checked(x, weight, bias, channel, _other_axes(x.ndim, channel), eps)
     if mean is None and var is None:
         return _normalized(x, weight, bias, norm)
-    x = as_float(x)
+    x = seen_as(x)
     if mean is None or var is None:
         raise ValueError(
             f"mean and var must be given together, got only {'var' if mean is None else 'mean'}"
@@ -343,5 +344,5 @@ def weight_norm(v: Array, g: Array, *, axis: int | None = 0) -> Array:
     array([[6., 8.],
            [0., 1.]])
     """
-    v, kept = as_float(v), () if axis is None else (as_axis(axis, v.ndim),)
+    v, kept = seen_as(v), () if axis is None else (as_axis(axis, v.ndim),)
     return _normalized(v, cast(g, v.dtype), None, _unit_length(v.shape, g.shape, kept))

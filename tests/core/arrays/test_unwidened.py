@@ -1,9 +1,10 @@
-"""Ops read half precision where it lies, and give what its values would in float32."""
+"""Ops read narrow dtypes where they lie, and give what their values would in a wide one."""
 
 import tracemalloc
 
 import numpy as np
 import pytest
+from scipy import special
 
 import jitops as jo
 from jitops._core import tree
@@ -22,6 +23,11 @@ def _pyramid(*levels):
     return jo.pyramid_roi_align(list(levels), BOXES, 2, spatial_scales=(1, 0.5), canonical_size=30)
 
 
+def _detect(scores):
+    boxes = torch.arange(160.0, device=scores.device).view(2, 20, 4).sqrt()
+    return jo.multiclass_nms(boxes, scores, 0.1, score_threshold=0.5, max_output=9)
+
+
 CALLS = {
     **{x: (lambda a, x=x: getattr(jo, f"segment_{x}")(a, IDS), [(6, 3)]) for x in REDUCTIONS},
     "propagate": (lambda x, w: jo.propagate(x, SOURCES, IDS, weights=w), [(6, 75), (6,)]),
@@ -32,6 +38,15 @@ CALLS = {
     "table": (lambda x: jo.region_stats(LABELS.tolist(), x, properties=COLUMNS), [(5, 6, 2)]),
     "roi_align": (lambda x: jo.roi_align(x, BOXES, 3), [(1, 9, 9, 10)]),
     "channels last": (lambda x: jo.roi_align(x.permute(0, 3, 1, 2), BOXES, 1), [(1, 9, 10, 33)]),
+    "half target": (lambda x, u: jo.scatter_add(x, IDS, u), [(9, 3), (6, 3)]),
+    "few slots": (lambda x, u: jo.scatter_max(x, IDS, u), [(4, 3), (3,)]),
+    "gather": (lambda x: jo.gather(x, [7, 1], mode="drop", fill_value=0.3), [(6, 3)]),
+    "box_iou": (jo.box_iou, [(4, 4), (3, 4)]),
+    "add_noise": (lambda x: jo.random.add_noise(x, 0.5, rng=0), [(6, 3)]),
+    "label": (lambda x: jo.label(x.relu().round(), by_value=True), [(9, 20)]),
+    "fill_holes": (lambda x: jo.fill_holes(x * (x > -1)), [(9, 9)]),
+    "local_maxima": (lambda x: jo.local_maxima(x, min_distance=2, threshold=0.5), [(9, 30)]),
+    "multiclass_nms": (_detect, [(2, 20, 3)]),
     "pyramid": (_pyramid, [(1, 2, 12, 12), (1, 2, 3, 3)]),
 }
 
@@ -54,9 +69,18 @@ def forbid_copies(monkeypatch):
     return forbid
 
 
+def peak_of(function, *args, **options):
+    tracemalloc.start()
+    try:
+        function(*args, **options)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def assert_rounded(got, want):
     for a, b in zip(tree.leaves(got), tree.leaves(want), strict=True):
-        torch.testing.assert_close(a, b.to(a.dtype), equal_nan=True)
+        torch.testing.assert_close(a, b.to(a.dtype) if hasattr(b, "to") else b, equal_nan=True)
 
 
 @pytest.mark.compiled
@@ -68,6 +92,75 @@ def test_the_same_as_in_float32(name, device, tensor_on, forbid_copies, rng):
     want = call(*[x.float() for x in args])
     forbid_copies()
     assert_rounded(call(*args), want)
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "propagate", "half target", "few slots", "gather"])
+def test_gradients_of_two_orders(name, device, tensor_on, forbid_copies, rng):
+    def slopes(args):
+        y = call(*[x.requires_grad_() for x in args])
+        first = torch.autograd.grad(y, args, seed.to(y.dtype), retain_graph=True)
+        again = torch.autograd.grad(
+            y, args, weight := seed.to(y.dtype).requires_grad_(), True, True
+        )
+        return y, first, torch.autograd.grad(again, weight, [x.detach() for x in args])
+
+    call, shapes = CALLS[name]
+    args = [tensor_on(rng.normal(size=shape)).bfloat16() for shape in shapes]
+    seed = tensor_on(rng.integers(-4, 4, call(*args).shape))
+    want = slopes([x.float() for x in args])
+    forbid_copies()
+    assert_rounded(slopes(args), want)
+
+
+def test_a_few_rows_of_a_bfloat16_table_cost_only_those(device, tensor_on, forbid_copies):
+    table = tensor_on(np.zeros((400_000, 8), np.float32)).bfloat16()
+    rows = torch.full_like(table[:3], 1 + 2**-7)
+    forbid_copies()
+    jo.scatter_add(table, [5, 9, 5], rows, inplace=True)
+    before = table._version
+    assert peak_of(jo.scatter_add, table, [5, 9, 5], rows, inplace=True) < table.nbytes / 2
+    assert table._version > before
+    assert table[:, 0].nonzero().tolist() == [[5], [9]]
+    assert table[[5, 9], 7].tolist() == [4 + 2**-5, 2 + 2**-6]
+
+
+def _standardized(x, axis):
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
+
+
+ON_INTEGERS = {
+    "uint8": (lambda x: jo.standardize(x, (0, 1)), lambda x: _standardized(x, (0, 1))),
+    "uint16": (jo.layer_norm, lambda x: _standardized(x, -1)),
+    "int16": (jo.softmax, lambda x: special.softmax(x, -1)),
+    "bool": (lambda x: jo.logsumexp(x, 0), lambda x: special.logsumexp(x, 0)),
+}
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("dtype", ON_INTEGERS)
+def test_integers_pass_for_float64(dtype, device, monkeypatch, rng):
+    ours, theirs = ON_INTEGERS[dtype]
+    shape = (3, 5, 8) if device.simulated else (400, 300, 8)
+    x = rng.integers(-3, 3, shape).astype(dtype if dtype != "bool" else "u1").view(dtype)
+    monkeypatch.setattr(unwidened, "LARGE", 12)
+    got = device.call(ours, x)
+    np.testing.assert_allclose(got, theirs(x.astype(float)), 1e-9, 1e-12, strict=True)
+    assert device.is_cuda or peak_of(ours, x) < got.nbytes + 4 * x.size
+
+
+def test_a_weight_has_its_gradient_beside_integers(monkeypatch, rng):
+    x, weight = rng.integers(0, 256, (80, 64), np.uint8), torch.ones(64).double().requires_grad_()
+    monkeypatch.setattr(unwidened, "LARGE", 12)
+    want = _standardized(x.astype(float), -1)
+    y = jo.layer_norm(torch.tensor(x), weight)
+    (slope,) = torch.autograd.grad((y * y).sum(), weight, create_graph=True)
+    for got in slope.detach(), *torch.autograd.grad(slope.sum(), weight):
+        np.testing.assert_allclose(got, 2 * (want * want).sum(0))
+
+    y = jo.layer_norm(x, jo.Variable(np.ones(64)))
+    jo.scatter_update(x, 0, 0, inplace=True)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize("route", ["sorted", "buckets", "parts"])
@@ -135,9 +228,4 @@ def test_memory_of_a_first_call(rng):
     x, ids = rng.normal(size=(20_000, 64)).astype(np.float16), rng.integers(0, 10, 20_000)
     for call in (jo.segment_mean, lambda x, ids: jo.region_stats(ids + 1, x, properties="mean")):
         call(x[1:], ids[1:])
-        tracemalloc.start()
-        try:
-            call(x, ids)
-            assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-        finally:
-            tracemalloc.stop()
+        assert peak_of(call, x, ids) < x.nbytes / 2

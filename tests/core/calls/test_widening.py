@@ -13,7 +13,7 @@ from jitops._core.jit.compile import rule
 from jitops._core.loops.elementwise import map_rule
 
 torch = pytest.importorskip("torch")
-F = torch.nn.functional
+F, checkpoint = torch.nn.functional, pytest.importorskip("torch.utils.checkpoint")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 
 
@@ -58,7 +58,14 @@ def test_every_value_is_read_and_rounded_as_torch_does(dtype, device, tensor_on,
 MATRIX, ROW, IMAGES = (6, 35), (35,), (2, 3, 5, 7)
 CALLS = {
     "layer_norm": (jo.layer_norm, lambda x, *p: F.layer_norm(x, ROW, *p), [MATRIX, ROW, ROW], True),
-    "softmax": (jo.softmax, lambda x: x.softmax(-1), [MATRIX], False),
+    "softmax": (jo.softmax, lambda x: x.softmax(-1), [MATRIX], True),
+    "log_softmax": (lambda x: jo.log_softmax(x, 1), lambda x: x.log_softmax(1), [(2, 9, 8)], True),
+    "cross-entropy": (
+        lambda x: jo.losses.softmax_cross_entropy(x, *_edges(x, [3, 0, 34] * 2)),
+        lambda x: F.cross_entropy(x, *_edges(x, [3, 0, 34] * 2)),
+        [MATRIX],
+        True,
+    ),
     "logsumexp": (lambda x: jo.logsumexp(x, 1), lambda x: x.logsumexp(1), [IMAGES], True),
     "huber": (jo.losses.huber, F.huber_loss, [MATRIX, MATRIX], False),
 }
@@ -146,3 +153,39 @@ def test_a_first_large_call_makes_no_widened_copy(rng):
         assert tracemalloc.get_traced_memory()[1] < 1.1 * x.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_every_kind_and_layout_is_replayed(device, scratch, rng):
+    x = rng.normal(size=(6, 70)).astype(np.float16)
+    for view in (lambda x: x[:, ::2]), (lambda x: x[:, :35].T):
+        want = torch.tensor(view(x).astype(float)).softmax(-1)
+        np.testing.assert_allclose(device.call(lambda x: jo.softmax(view(x)), x), want, 1e-3)  # noqa: B023
+        assert 0 < max(scratch) <= x.nbytes / 2
+        scratch.clear()
+
+
+def test_jax_and_its_numpy_arrays_are_replayed(scratch, rng):
+    jnp = pytest.importorskip("jax.numpy")
+    x, weight = rng.integers(-9, 9, (6, 35)), [0.5] * 35
+    want = F.layer_norm(torch.tensor(x).double(), ROW) / 2
+    for given in (
+        jnp.asarray(x, jnp.bfloat16),
+        np.asarray(jnp.asarray(x[::-1], jnp.bfloat16))[::-1],
+    ):
+        got = jo.layer_norm(given, weight)
+        assert type(got) is type(given) and got.dtype == given.dtype
+        np.testing.assert_allclose(np.asarray(got, float), want, 2**-8, 1e-6)
+    assert max(scratch) == 2 * x.size
+
+
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[..., 1:]], ids=["channels last", "sliced"])
+def test_a_checkpoint_replays_from_the_first_call(part, scratch, rng):
+    def step(norm, x):
+        return norm(x[part], 2).sin()
+
+    x = torch.tensor(rng.normal(size=(2, 20, 21, 8))).bfloat16().permute(0, 3, 1, 2)
+    exact = x.double().requires_grad_()
+    y = checkpoint.checkpoint(step, jo.group_norm, x.requires_grad_(), use_reentrant=False)
+    (want,) = torch.autograd.grad(step(F.group_norm, exact).sum(), exact)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].double(), want, rtol=0, atol=0.03)
+    assert max(scratch) == y.nbytes and "JitopsPlan" in str(y.grad_fn.next_functions)

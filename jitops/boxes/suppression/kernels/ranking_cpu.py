@@ -13,6 +13,7 @@ import numpy as np
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.sorting import best_first
+from jitops._core.arrays.unwidened import in_full
 from jitops._core.jit.compile import kernel, rule
 from jitops._core.jit.threads import run_parts, threads_for
 from jitops._core.rules.scalar import lowest_bit
@@ -125,5 +126,5 @@ def rank(boxes: Array, scores: Array, threshold: float) -> tuple[Array, int]:
     order = keys if count == n else keys[:count]
     sort_keys(order)
     if _unpack(order, mask) and (scores.itemsize == 8 or bits > _SPARE_BITS):
-        order = order[best_first(scores.flat[order])]
+        order = order[best_first(in_full(scores[np.unravel_index(order, scores.shape)]))]
     return order, bad

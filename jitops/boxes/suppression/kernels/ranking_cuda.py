@@ -15,6 +15,7 @@ import numpy as np
 
 from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit.coded import reads_coded
 from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import (
     BLOCK,
@@ -49,18 +50,19 @@ def _passes(only: Any, index: int) -> bool:
     return True if only is None else only[0][u64(index)] == only[1]
 
 
+@reads_coded
 @cuda_kernel
 def _compact(
     boxes: Any, scores: Any, threshold: Any, sharing: int, only: Any, state: Any, order: Any
 ) -> None:
     """List the candidates in no particular order. A NaN `threshold` admits everything."""
-    lists, size = scores.shape
+    _, lists, size = order.shape
     lane = i64(cuda.laneid)
     for image in range(cuda.blockIdx.y, lists, cuda.gridDim.y):
         for start in range(thread_index() - lane, size, thread_count()):
             index, chosen = start + lane, False
             if index < size:
-                score = scores[u64(image), u64(index)]
+                score = scores[u64(image * size + index)]
                 if score > like(score, threshold) or threshold != threshold:
                     row = i64(u64(image * size + index) // u64(sharing))
                     if score != score or holds_nan(boxes[0], row, boxes[1]):
@@ -79,19 +81,20 @@ def _compact(
 
 @functools.cache
 def _sort_tiles(tile: int, score_type: Any, index_type: Any) -> CudaKernel:
+    @reads_coded
     @cuda_kernel
     def sort_tiles(scores: Any, state: Any, order: Any) -> None:
         """Sort each tile of ``order[0]`` into ``order[1]``. Several blocks share a tile."""
         values, indices = cuda.shared.array(tile, score_type), cuda.shared.array(tile, index_type)
         thread, threads = i64(cuda.threadIdx.x), i64(cuda.blockDim.x)
-        for image in range(cuda.blockIdx.y, len(scores), cuda.gridDim.y):
+        for image in range(cuda.blockIdx.y, len(state), cuda.gridDim.y):
             count = state[image, CANDIDATES]
             for start in range(thread_index() - thread, count, thread_count()):
                 first = start - start % tile
                 length = min(tile, count - first)
                 for k in range(thread, length, threads):
                     indices[k] = order[0, image, first + k]
-                    values[k] = scores[image, indices[k]]
+                    values[k] = scores[u64(image * order.shape[2] + indices[k])]
                 cuda.syncthreads()
                 mine = start - first + thread
                 if mine < length:
@@ -104,11 +107,13 @@ def _sort_tiles(tile: int, score_type: Any, index_type: Any) -> CudaKernel:
     return sort_tiles
 
 
+@reads_coded
 @cuda_kernel
 def _merge(scores: Any, state: Any, order: Any, side: int, run: int, span: int) -> None:
     """Merge the sorted runs of ``order[side]`` into runs of length `span` on the other side."""
-    for image in range(cuda.blockIdx.y, len(scores), cuda.gridDim.y):
-        count, source, values = state[image, CANDIDATES], order[side, image], scores[image]
+    for image in range(cuda.blockIdx.y, len(state), cuda.gridDim.y):
+        count, source = state[image, CANDIDATES], order[side, image]
+        values = scores[image * len(source) :]
         for position in range(thread_index(), count, thread_count()):
             index = source[position]
             score, first = values[index], position - position % span
@@ -145,8 +150,8 @@ def rank(
     grid = grid_for(lists, -(-size // threads), 2 * busy_threads() // BLOCK)
     sharing = scores.size // len(boxes)
     flat = boxes.ravel(), boxes.shape[1]
-    _compact.launch(grid, threads, flat, scores, threshold, sharing, only, state, order)
-    scores = scores if by is None else by
+    _compact.launch(grid, threads, flat, scores.ravel(), threshold, sharing, only, state, order)
+    scores = (scores if by is None else by).ravel()
     _sort_tiles(TILE, scores.dtype.type, index_type).launch(grid, threads, scores, state, order)
     tiles = -(-size // TILE)
     fan_in = tiles if tiles <= FAN_IN else math.isqrt(tiles - 1) + 1

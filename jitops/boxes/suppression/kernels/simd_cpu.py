@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jitops._core.jit.halves import load_vector
+from jitops._core.jit.coded import load_vector
 
 LANES = 16
 ALL_LANES = (1 << LANES) - 1
