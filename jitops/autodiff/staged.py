@@ -28,6 +28,7 @@ Staged = Any
 
 class _Derived:
     written: Sequence[int] = ()
+    narrow: Any = None  # as for `op`
 
     def __init__(self, inner: Staged, *arguments: list[int]) -> None:
         self.inner, self.op, self.options = inner, inner.op, inner.options
@@ -43,10 +44,10 @@ class _Derived:
         names = [f"x{k}" for k in range(self.count)]
         function = generate(_AS_OP.format(", ".join(names)), {"compute": self.compute})
         function.__name__ = self.op.name
-        return op(*names, narrow=None)(function)
+        return op(*names, narrow=self.narrow)(function)
 
     def run(self, arrays: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
-        """Half precision comes back as float32."""
+        """Half precision may come back as float32."""
         return list(self._as_op(*arrays, tuple(sizes)))
 
     def has_gradient(self, position: int) -> bool:
@@ -85,6 +86,8 @@ class _Derivative(_Derived):
 
 
 class Vjp(_Derivative):
+    narrow = property(lambda self: tuple(f"x{k}" for k in self.wrt))
+
     def results(self, specs: Sequence[Spec], sizes: Sequence[Any]) -> list[Spec]:
         return [Spec(specs[k].shape, specs[k].dtype) for k in self.wrt]
 

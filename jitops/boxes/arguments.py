@@ -10,6 +10,7 @@ import numpy as np
 from jitops._core.arrays.dtypes import float_dtype
 from jitops._core.arrays.kinds import Array
 from jitops._core.arrays.layout import dense
+from jitops._core.arrays.unwidened import in_full
 from jitops._core.calls.results import (
     Count,
     Spec,
@@ -108,7 +109,7 @@ def refuse_rows(name: str, boxes: Array, bad: Array, expected: str) -> None:
     """Raise for the first of `boxes` where `bad` is set. This waits for the GPU."""
     if bad.any():
         row = int(bad.argmax())
-        raise ValueError(f"{name} must {expected}, got {boxes[row].tolist()} in row {row}")
+        raise ValueError(f"{name} must {expected}, got {in_full(boxes[row]).tolist()} in row {row}")
 
 
 @rule

@@ -36,7 +36,8 @@ from jitops._core.jit.threads import get_num_threads, run_ranges
 
 OFTEN = 8  # calls of one signature before it is recorded, which costs as much as some twenty
 _MOST_SIGNATURES = 512  # for one op
-_MOST_SCRATCH = 1 << 24  # bytes: a plan holds all its temporaries at once
+# Bytes, beyond the float32 copies that an ordinary call makes: a plan holds all its temporaries.
+_MOST_SCRATCH = 1 << 24
 _BYTE = np.dtype(np.uint8)
 
 
@@ -113,7 +114,7 @@ class HostPlan:
         kind: Any,
     ) -> None:
         places, scratch = place_buffers(recording, steps, given, outputs)
-        if scratch > _MOST_SCRATCH:
+        if scratch > _MOST_SCRATCH + sum(wide.nbytes for *_, wide, _ in recording.conversions):
             raise Unrecordable
         self._layouts: list[Any] = [(x.shape, x.dtype) for x in outputs]
         self._new: Any = empty

@@ -73,8 +73,13 @@ def result(y: Any) -> Any:
 
 
 def is_widened(x: Any) -> bool:
-    """Whether `x` is a sketch of an argument that has half precision."""
-    conversions = x.recording.conversions if isinstance(x, Sketch) else ()
+    """Whether `x` is a sketch of a large argument of half precision.
+
+    Its call is replayed from the first, so it may go another way than the ordinary call would.
+    """
+    conversions = (
+        x.recording.conversions if isinstance(x, Sketch) and x.size >= unwidened.LARGE else ()
+    )
     return any(buffer_of(wide) == buffer_of(x) for *_, wide, _ in conversions)
 
 

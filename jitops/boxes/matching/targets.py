@@ -140,7 +140,7 @@ def _match_cuda(anchors: Array, targets: Array, keep_best: bool, limits: Any, ou
 
 
 @op(
-    anchors=Role.CONSTANT,
+    anchors=Role.CONSTANT | Role.DIRECT,
     targets=Role.CONSTANT,
     results=lambda anchors: Spec(anchors.shape[:1], np.int64),
 )

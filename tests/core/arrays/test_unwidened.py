@@ -42,6 +42,7 @@ CALLS = {
     "few slots": (lambda x, u: jo.scatter_max(x, IDS, u), [(4, 3), (3,)]),
     "gather": (lambda x: jo.gather(x, [7, 1], mode="drop", fill_value=0.3), [(6, 3)]),
     "box_iou": (jo.box_iou, [(4, 4), (3, 4)]),
+    "match_boxes": (lambda a: jo.match_boxes(a, a[:2].float(), 0.3, keep_best=True), [(9, 4)]),
     "add_noise": (lambda x: jo.random.add_noise(x, 0.5, rng=0), [(6, 3)]),
     "label": (lambda x: jo.label(x.relu().round(), by_value=True), [(9, 20)]),
     "fill_holes": (lambda x: jo.fill_holes(x * (x > -1)), [(9, 9)]),
