@@ -26,7 +26,7 @@ from jitops._core.checks import (
     require_integers,
     require_last_axis,
 )
-from jitops._core.jit.coded import patches_coded
+from jitops._core.jit.coded import patches_coded, takes_coded
 from jitops._core.jit.compile import rule
 from jitops._core.loops.axes import in_memory_order
 from jitops._core.loops.broadcast import Shape
@@ -50,7 +50,7 @@ from jitops._core.rules.scalar import expm1, like, masked
 from jitops.autodiff.primitive import primitive
 from jitops.autodiff.weighted import defused, reduce
 from jitops.losses.declarations import of_rows
-from jitops.scatter import gather, scatter_sub
+from jitops.scatter import scatter_sub
 from jitops.stats import log_softmax, softmax
 
 _INT64 = np.dtype(np.int64)
@@ -68,6 +68,17 @@ def _class_row(row: int, team: Any, x: Any, n: int, extra: Any, out: Any) -> Non
             out[row] = log_total(total) - below(line[ids[row]], top)
         else:
             out[row], unknown[0] = math.nan, 1
+
+
+@takes_coded
+@Each
+def _pick_classes(row: Any, out: Any, x: Any, layout: Any, rows: Any, unknown: Any) -> None:
+    """The end of `_class_row`, for logits with any steps between rows and between classes."""
+    (n, down, across), (ids, top, logarithm) = layout, rows
+    if 0 <= ids[row] < n:
+        out[row] = logarithm[row] - below(x[np.int64(row) * down + ids[row] * across], top[row])
+    else:
+        out[row], unknown[0] = math.nan, 1
 
 
 def _by_rows(body: Rows, x: Array, extra: Any) -> Array:
@@ -90,11 +101,11 @@ def _of_classes(x: Array, ids: Array, *, unknown: Array) -> Array:
     """The loss of each row of `x`. An id out of range gives NaN, and sets the flag `unknown`."""
     if (out := _by_rows(_class_row, x, (dense(ids), unknown))) is not None:
         return out
-    unknown.fill(1)  # there may be one
-    top, logarithm = _top_and_logarithm(x)
-    picked = gather(x, (array_module(x).arange(len(x)), ids), mode="drop", fill_value=math.nan)
-    with np.errstate(invalid="ignore"):
-        return logarithm[:, 0] + np.where(picked == top[:, 0], 0, top[:, 0] - picked)
+    (top, logarithm), out = _top_and_logarithm(x), array_module(x).empty(len(x), x.dtype)
+    flat, steps = (x.T, (1, len(x))) if x.flags.f_contiguous else (x, (x.shape[1], 1))
+    rows = dense(ids), top.ravel(), logarithm.ravel()
+    _pick_classes.run(len(x), 4, out, dense(flat).ravel(), (x.shape[1], *steps), rows, unknown)
+    return out
 
 
 @patches_coded

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.arrays.allocation import empty
 from jitops._core.arrays.dtypes import as_float, cast, float_dtype
 from jitops._core.arrays.kinds import Array, detach, device_of
 from jitops._core.arrays.layout import dense
 from jitops._core.arrays.randomness import new_key
+from jitops._core.arrays.unwidened import result_like
 from jitops._core.calls.boundary import Role
 from jitops._core.calls.op import op
 from jitops._core.calls.results import (
@@ -229,7 +229,7 @@ def _drop(i: int, out: Array, x: Array, key: Any, p: float, scale: float) -> Non
 
 @primitive
 def _dropped(x: Array, *, key: Any, p: float) -> Array:
-    out = empty(x, x.shape, x.dtype)
+    out = result_like(x, x.shape, x.dtype)
     _drop.run(out.size, 4, out.ravel(), dense(x).ravel(), key, p, 1 / (1 - p) if p < 1 else 1.0)
     return out
 
@@ -238,7 +238,7 @@ def _dropped(x: Array, *, key: Any, p: float) -> Array:
 _dropped.defvjp(lambda g, out, x, key, p: _dropped(g, key=key, p=p))
 
 
-@op("x", results=FLOATS)
+@op(x=Role.DIRECT, results=FLOATS)
 def dropout(x: Array, p: float = 0.5, *, training: bool = True, rng: Any = None) -> Array:
     """Zero each element with probability `p`, and divide the others by ``1 - p``.
 

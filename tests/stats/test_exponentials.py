@@ -48,6 +48,17 @@ def test_large_paths(name, shape, axis, fused, device, as_if_large, rng):
     assert_allclose(gradient, true_gradient(name, x.astype(float), g, axis), atol=2e-5)
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 1100), (700, 3, 40), (1, 1, 16)])
+def test_softmax_over_channels(shape, rng):
+    x = rng.normal(0, 30, shape).astype(np.float32)
+    axis = (0, 1) if shape[0] == 700 else 1
+    want = references.softmax(x.astype(float), axis)
+    x[..., 3], want[..., 3] = -INF, 0
+    x[..., 7], want[..., 7] = INF, x.shape[0] ** (axis == 1) * x.shape[2] / x.size
+    x[..., 0, 9], want[..., 9] = np.nan, np.nan
+    assert_allclose(jo.softmax(x, axis), want, rtol=2e-5, atol=1e-37)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_exponential_is_accurate_down_to_the_normal_floats(dtype):
     info = np.finfo(dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Iterator
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from jitops._core.arrays.kinds import (
     is_native,
     kind_of,
 )
-from jitops._core.arrays.layout import dense_in_order, is_permuted_dense, unexpanded
+from jitops._core.arrays.layout import dense, dense_in_order, is_permuted_dense, unexpanded
 from jitops._core.arrays.unwidened import Unwidened, memory_of, unwidened
 
 _DTYPES = {"float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
@@ -55,20 +56,34 @@ class _OnGpu(_Crossed, type(CUPY)):  # type: ignore[misc]
 _HOST, _GPU = _OnHost(), _OnGpu()
 
 
-def compact(x: Any) -> Any:
-    """`x`, or a copy in its own dtype if it is an array with gaps, which no plan takes."""
-    if kind_of(x) is TORCH:
-        with contextlib.suppress(TypeError):  # the ordinary call says what is wrong with it
-            memory = TORCH.bits(x) if x.itemsize == 2 else TORCH.unwrap(x)
-            return x.contiguous() if _has_gaps(memory) else x
-    if not (is_native(x) and _has_gaps(memory_of(x))):
+def _laid_out(x: Any, in_c_order: bool) -> Any:
+    """`x`, or a copy in its own dtype. Only half precision has to be expanded where it repeats."""
+    if not (is_native(x) or kind_of(x) is TORCH):
         return x
-    return x.on(dense_in_order(x.bits)) if isinstance(x, Unwidened) else dense_in_order(x)
+    try:
+        memory = (
+            memory_of(x) if is_native(x) else TORCH.bits(x) if x.itemsize == 2 else TORCH.unwrap(x)
+        )
+    except TypeError:  # the ordinary call says what is wrong with it
+        return x
+    distinct = memory if memory.itemsize == 2 else unexpanded(memory)
+    if distinct.flags.c_contiguous or (not in_c_order and is_permuted_dense(distinct)):
+        return x
+    if not is_native(x):
+        return x.contiguous()
+    copy = dense(memory) if in_c_order else dense_in_order(memory)
+    return x.on(copy) if isinstance(x, Unwidened) else copy
 
 
-def _has_gaps(x: Array) -> bool:
-    """Only half precision has to be expanded where it is broadcast."""
-    return not is_permuted_dense(x if x.itemsize == 2 else unexpanded(x))
+def layouts_of(values: tuple[Any, ...], as_given: bool) -> Iterator[tuple[Any, ...]]:
+    """The arguments to offer a plan: with no gaps in their arrays, and then in C order.
+
+    Unless `as_given`, only copies are offered.
+    """
+    for in_c_order in (False, True):
+        earlier, values = values, tuple(_laid_out(x, in_c_order) for x in values)
+        if (as_given and not in_c_order) or any(map(is_not, values, earlier)):
+            yield values
 
 
 def crossed_kinds(values: tuple[Any, ...]) -> dict[type, Replayed]:

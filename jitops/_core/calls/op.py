@@ -7,14 +7,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from operator import is_not
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from numpy import generic, ndarray
 
 from jitops._core import devices, tree
-from jitops._core.arrays.crossed import compact, crossed_kinds
+from jitops._core.arrays.crossed import crossed_kinds, layouts_of
 from jitops._core.arrays.kinds import (
     PLAIN_DTYPES,
     PLANNED_KINDS,
@@ -132,13 +131,18 @@ class _Crossing:
             return None
         if any(r & _SEVERAL and isinstance(values[k], _SEQUENCES) for k, r in self.roles.items()):
             return None
-        if boundary.under_torch:  # the tensors as they are have had their turn
-            given = (*map(compact, values.values()),)
-            return self.plans.run(given) if any(map(is_not, given, values.values())) else None
-        taken = {k: boundary.take(k, values[k], role | _DIRECT) for k, role in self.roles.items()}
-        given = (*map(compact, (values | taken).values()),)
-        result = self.plans.run(given, crossed_kinds(given)) if any(map(is_half, given)) else None
-        return None if result is None else boundary.give(result, self.narrow)
+        given, kinds = (*values.values(),), PLANNED_KINDS
+        if not boundary.under_torch:
+            taken = {k: boundary.take(k, values[k], r | _DIRECT) for k, r in self.roles.items()}
+            if not any(map(is_half, given := (*(values | taken).values(),))):
+                return None
+            kinds = crossed_kinds(given)
+        for attempt in layouts_of(
+            given, as_given=not boundary.under_torch
+        ):  # tensors have had that
+            if (result := self.plans.run(attempt, kinds)) is not None:
+                return result if boundary.under_torch else boundary.give(result, self.narrow)
+        return None
 
     def call(self, values: dict[str, Any]) -> Any:
         values = by_name(values, self.roles, self.name, rowwise=self.rowwise)

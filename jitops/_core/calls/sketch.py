@@ -232,7 +232,8 @@ class Sketch(NDArrayOperatorsMixin):
         """Integers and slices along the leading axes, and new axes among those."""
         shape, strides, offset, axis = [], [], 0, 0
         chosen: Any
-        for part in key if isinstance(key, tuple) else (key,):
+        parts = key if isinstance(key, tuple) else (key,)
+        for part in parts[:-1] if parts and parts[-1] is ... else parts:
             if part is None:
                 chosen, stride = range(1), 0
             elif type(part) in (int, slice):

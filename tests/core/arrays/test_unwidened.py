@@ -43,6 +43,7 @@ CALLS = {
     "gather": (lambda x: jo.gather(x, [7, 1], mode="drop", fill_value=0.3), [(6, 3)]),
     "box_iou": (jo.box_iou, [(4, 4), (3, 4)]),
     "match_boxes": (lambda a: jo.match_boxes(a, a[:2].float(), 0.3, keep_best=True), [(9, 4)]),
+    "dropout": (lambda x: jo.nn.dropout(x, 0.3, rng=0), [(6, 3)]),
     "add_noise": (lambda x: jo.random.add_noise(x, 0.5, rng=0), [(6, 3)]),
     "label": (lambda x: jo.label(x.relu().round(), by_value=True), [(9, 20)]),
     "fill_holes": (lambda x: jo.fill_holes(x * (x > -1)), [(9, 9)]),

@@ -164,6 +164,13 @@ def test_every_kind_and_layout_is_replayed(device, scratch, rng):
         scratch.clear()
 
 
+def test_boxes_by_column_are_replayed(device, scratch, rng):
+    columns = rng.integers(0, 40, (4, 20)).astype(np.float16)
+    got = device.call(lambda x: jo.clip_boxes(x.T, 30, 30), columns)
+    np.testing.assert_array_equal(got, columns.T.clip(0, 30), strict=True)
+    assert max(scratch) == columns.nbytes
+
+
 def test_jax_and_its_numpy_arrays_are_replayed(scratch, rng):
     jnp = pytest.importorskip("jax.numpy")
     x, weight = rng.integers(-9, 9, (6, 35)), [0.5] * 35
@@ -189,3 +196,18 @@ def test_a_checkpoint_replays_from_the_first_call(part, scratch, rng):
     (want,) = torch.autograd.grad(step(F.group_norm, exact).sum(), exact)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].double(), want, rtol=0, atol=0.03)
     assert max(scratch) == y.nbytes and "JitopsPlan" in str(y.grad_fn.next_functions)
+
+
+def test_losses_in_fortran_order(device, scratch, rng):
+    x, ids = rng.normal(size=(35, 6)).astype(np.float16), np.array([3, 0, 34] * 2)
+    exact = torch.tensor(x.T.astype(float))
+    for call, want in (
+        (lambda x, _: jo.losses.huber(x.T, 0 * x[0, :1]), F.huber_loss(exact, 0 * exact)),
+        (
+            lambda x, ids: jo.losses.softmax_cross_entropy(x.T, ids),
+            F.cross_entropy(exact, torch.tensor(ids)),
+        ),
+    ):
+        np.testing.assert_allclose(device.call(call, x, ids), want, 1e-3)
+        assert 0 < max(scratch) < x.nbytes
+        scratch.clear()
