@@ -137,9 +137,8 @@ class _Crossing:
             if not any(map(is_half, given := (*(values | taken).values(),))):
                 return None
             kinds = crossed_kinds(given)
-        for attempt in layouts_of(
-            given, as_given=not boundary.under_torch
-        ):  # tensors have had that
+        # `route` has offered the tensors as they are, unless this call is a plan's way out.
+        for attempt in layouts_of(given, as_given=not boundary.under_torch):
             if (result := self.plans.run(attempt, kinds)) is not None:
                 return result if boundary.under_torch else boundary.give(result, self.narrow)
         return None
