@@ -20,6 +20,7 @@ from numba import extending
 
 from jitops._core.jit.fingerprint import Deferred, OpaqueError, fingerprint, globals_read
 from jitops._core.jit.numba_internals import (
+    before_compiling,
     cache_on_disk,
     compiler_lock,
     current_target,
@@ -140,16 +141,32 @@ def rule(
     def bound(types: Any, named: Any) -> Any:
         choose = variants.get(current_target())
         chosen = choose(*types, **named) if choose else None
+        announce_rules()
         return bind(chosen or function, fastmath, inline, boundscheck).function
 
     def register(target: str, flags: frozenset[str], **extra: bool) -> None:
         options = {**_math_options(flags), "forceinline": inline, **extra}
         extending.overload(function, jit_options=options, strict=False, target=target)(implement)
 
-    register("generic", frozenset())
-    if fastmath or boundscheck:  # on CUDA any `fastmath` would switch on approximate division
-        register("cpu", fastmath, **({"boundscheck": True} if boundscheck else {}))
+    def announce() -> None:
+        register("generic", frozenset())
+        if fastmath or boundscheck:  # on CUDA any `fastmath` would switch on approximate division
+            register("cpu", fastmath, **({"boundscheck": True} if boundscheck else {}))
+
+    _unannounced[function] = announce
     return function
+
+
+def announce_rules(*rules: Any) -> None:
+    """Tell Numba of some rules, or of all. A process that compiles nothing is spared that."""
+    with compiler_lock:
+        for each in rules or list(_unannounced):
+            if announce := _unannounced.pop(each, None):
+                announce()
+
+
+_unannounced: dict[Any, Callable[[], None]] = {}
+before_compiling(announce_rules)
 
 
 def variant(of: Any, target: str) -> Callable[[F], F]:

@@ -21,7 +21,7 @@ import numpy as np
 from jitops._core import devices
 from jitops._core.jit import cache
 from jitops._core.jit.coded import type_of
-from jitops._core.jit.compile import bind, jit_enabled, key_of
+from jitops._core.jit.compile import announce_rules, bind, jit_enabled, key_of
 from jitops._core.jit.fingerprint import Deferred
 from jitops._core.jit.signatures import Signature, example
 
@@ -118,6 +118,7 @@ def build(
     Both come from optimizing at link time. Linked as PTX, a kernel gets fewer registers to use.
     """
     module = compiler()
+    announce_rules()
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba.cuda.typing.typeof import typeof
 

@@ -6,6 +6,7 @@ import functools
 import pkgutil
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -63,6 +64,19 @@ def lean_options(allocates: bool) -> dict[str, bool]:
         _warn(str(error), "kernels are slower")
         return {}
     return options
+
+
+def before_compiling(prepare: Callable[[], None]) -> None:
+    """Call `prepare` whenever a CPU dispatcher, ours or not, finds no build in its cache."""
+
+    class Listener(_private("event:Listener")):  # type: ignore[misc]
+        def on_start(self, _: Any) -> None:
+            prepare()
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    _private("event:register")("numba:compile", Listener())
 
 
 def native_function(dispatcher: Any, types: tuple[Any, ...]) -> tuple[int, list[str]] | None:

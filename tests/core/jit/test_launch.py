@@ -173,3 +173,11 @@ def test_waits_and_launches_are_counted(cuda):
     with cuda.counting() as count:
         jo.softmax(x).get(), float(x.sum()), x + x
     assert (count.launches, count.waits) == (1, 2)
+
+
+def test_a_public_rule_compiles_first_thing_in_a_c_callback():
+    program = """
+        import numba, jitops as jo
+        print(numba.cfunc("f8(f8)")(lambda x: jo.rules.huber(x, 0.0, 1.0)).ctypes(3.0))
+    """
+    assert run_python(program) == "2.5"
