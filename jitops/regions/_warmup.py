@@ -20,10 +20,11 @@ def warm_up(put: Callable[[np.ndarray], Array], dtype: Any) -> None:
         mask = put(np.indices((3,) * ndim).sum(0) % 2 == 0)
         image = mask.astype(dtype)
         labels, _ = regions.label(mask)
-        regions.label(mask, connectivity=ndim)
         regions.label(mask.T)
         regions.label(mask, axes=-1)
-        regions.label(labels, by_value=True)
+        for wanted in None, np.int32:  # with a dtype, it takes the steps of a large image
+            regions.label(mask, connectivity=ndim, dtype=wanted)
+            regions.label(labels, by_value=True, dtype=wanted)
         regions.region_stats(labels, image)
         regions.region_stats(labels, image, properties="var")
         regions.region_stats(labels << 20, image, properties=_ON_REQUEST)

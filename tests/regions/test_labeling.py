@@ -102,9 +102,10 @@ def test_wide_forests(device, rng, monkeypatch):
     monkeypatch.setattr(label_cuda, "NARROW_LIMIT", 0)
     image = rng.random((19, 23)) < 0.5
     for order in "CF":
-        got = device.call(jo.label, image.copy(order))
-        assert_same(got, ndimage.label(image))
-        assert got[0].dtype == np.int32
+        for dtype in None, np.int32:
+            got = device.call(jo.label, image.copy(order), dtype=dtype)
+            assert_same(got, ndimage.label(image))
+            assert got[0].dtype == np.int32
 
 
 @pytest.mark.parametrize(

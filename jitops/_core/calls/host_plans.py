@@ -21,6 +21,7 @@ from jitops._core.calls.sketch import (
     Address,
     CheckFailed,
     Launch,
+    Pending,
     Recording,
     Sketch,
     Step,
@@ -77,8 +78,8 @@ class HostSketch(Sketch):
     def expect_zero(self) -> None:
         run_ranges(_is_set, 1, 1, self.ravel())
 
-    def read_for(self, finish: Callable[..., Any], arrays: Sequence[Sketch]) -> Any:
-        raise Unrecordable
+    def read_for(self, finish: Callable[..., Any], arrays: Sequence[Sketch]) -> Pending:
+        return Pending(lambda *made: finish(*made[:-1], made[-1].tolist()), [*arrays, self])
 
 
 class HostRecording(Recording):
@@ -86,18 +87,25 @@ class HostRecording(Recording):
 
     def __init__(self) -> None:
         self.device, self.sizes, self.steps, self.conversions = SimpleNamespace(id=CPU), [], [], []
+        self.constants: dict[int, ndarray[Any, Any]] = {}
+
+    def constant(self, table: ndarray[Any, Any]) -> ndarray[Any, Any]:
+        """Let kernels read a real array that never changes. The plan keeps it alive."""
+        return self.constants.setdefault(id(table), table)
 
     def _note_launch(self, function: Any, n: int, work: int, args: Any) -> None:  # type: ignore[override]
         def build(args: Any) -> Step:
             numbers: list[Any] = []
-            if (entry := entry_of(function, spread(args, numbers, lambda empty: 0))) is None:
+            signature = spread(args, numbers, lambda x: x.ctypes.data * bool(x.size))
+            if (entry := entry_of(function, signature)) is None:
                 raise Unrecordable
             return Step((entry, n, work // threads.PLANNED_GRAIN), numbers)
 
         if not (crew.AVAILABLE and type(function) is Kernel):
             raise Unrecordable
         # At once, or the op would go on to read what the kernel has not written there.
-        if any(isinstance(x, ndarray) and x.size for x in tree.leaves(args)):
+        real = {id(x) for x in tree.leaves(args) if isinstance(x, ndarray) and x.size}
+        if real - self.constants.keys():
             raise Unrecordable
         self.steps.append(Launch(function, args, build))
 
@@ -107,7 +115,7 @@ class HostPlan:
 
     def __init__(
         self,
-        recording: Recording,
+        recording: HostRecording,
         steps: Sequence[Step],
         given: Sequence[int],
         outputs: Sequence[Any],
@@ -116,6 +124,7 @@ class HostPlan:
         places, scratch = place_buffers(recording, steps, given, outputs)
         if scratch > _MOST_SCRATCH + sum(wide.nbytes for *_, wide, _ in recording.conversions):
             raise Unrecordable
+        self._constants = recording.constants
         self._layouts: list[Any] = [(x.shape, x.dtype) for x in outputs]
         self._new: Any = empty
         if not all(x.flags.c_contiguous for x in outputs):
@@ -157,17 +166,19 @@ class NumPyPlans(dict[Any, Any]):
     A replay, like `missing`, takes the key and all the arguments. It gives the result, or None.
     """
 
-    def __init__(self, body: Callable[[tuple[Any, ...]], Any]) -> None:
-        self._body = body
-        self._calls: dict[Any, int] = {}
+    def __init__(self, body: Callable[[tuple[Any, ...]], Any], is_direct: bool) -> None:
+        self._body, self._is_direct = body, is_direct
+        self._calls: dict[int, int] = {}  # by the key's hash, so that no argument is kept alive
 
     def missing(self, key: Any, *values: Any) -> Any:
-        if not all(map(_can_be_keyed, values)) or ... in key:
-            return None
-        if len(self._calls) >= _MOST_SIGNATURES:
-            self.clear()
-        self._calls[key] = calls = self._calls.get(key, 0) + 1
-        if calls >= OFTEN:
+        counts, code = self._calls, hash(key)
+        counts[code] = calls = counts.get(code, 0) + 1
+        if calls < OFTEN:
+            if len(counts) > _MOST_SIGNATURES:
+                self.clear()
+        elif not all(map(_can_be_keyed, values)) or ... in key:
+            counts[code] = -100 * OFTEN
+        else:
             try:
                 self[key] = self._recorded(values)
             except Exception:  # if it is the caller's error, the ordinary call raises it again
@@ -183,9 +194,11 @@ class NumPyPlans(dict[Any, Any]):
             inputs = [recording.given(*_layout(x)) for x in (None, *values)]
             pairs = zip(inputs[1:], values, strict=True)
             given = [widening.argument(new) if type(x) is ndarray else x for new, x in pairs]
-            several = type(result := self._body(tuple(given))) is tuple
-            outputs = [*map(widening.result, result if several else [result])]
+            result = self._body(tuple(given))
+            finish, outputs = widening.results(result)
         (steps,) = widening.settled(recording, outputs, recording.steps)
+        if self._is_direct and widening.widens_any(recording, steps):
+            raise Unrecordable
         run = HostPlan(recording, steps, range(len(inputs)), outputs, None).run
 
         def replay(*values: Any) -> Any:
@@ -193,9 +206,9 @@ class NumPyPlans(dict[Any, Any]):
                 made = run(map(id, values))
             except CheckFailed:  # perhaps as every call will
                 self.pop(values[0], None)
-                self._calls[values[0]] = -100 * OFTEN
+                self._calls[hash(values[0])] = -100 * OFTEN
                 return None
-            return tuple(made) if several else made[0]
+            return finish(*made) if finish else made[0]
 
         return replay
 

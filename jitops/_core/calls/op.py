@@ -59,7 +59,7 @@ class _Crossing:
         self.narrow = self.first if narrow is _FIRST else narrow
         self.writes = max(self.roles.values()) >= _OUT
         self.is_direct = any(role & _DIRECT for role in self.roles.values())
-        self.numpy_plans = NumPyPlans(self._by_position)
+        self.numpy_plans = NumPyPlans(self._by_position, self.is_direct)
         # A plan would freeze a random op's draw.
         plans = Plans(function.__name__, self._by_position, self.is_direct)
         self.plans = None if "rng" in self.parameters else plans

@@ -30,7 +30,6 @@ from jitops._core.calls import host_plans, widening
 from jitops._core.calls.sketch import (
     Address,
     CheckFailed,
-    Pending,
     Recording,
     Sketch,
     Step,
@@ -171,14 +170,12 @@ def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Repla
     new_recording, new_plan = call.tools()
     with new_recording() as recording:
         result = body(with_arrays(values, [*map(widening.argument, call.sketches(recording))]))
-        if type(result) is not Pending:
-            several = type(result) is tuple
-            outputs = [*map(widening.result, result if several else [result])]
-            result = Pending((lambda *x: x) if several else lambda x: x, outputs)
-    finish, given = result.finish, range(len(call.arrays))
-    (steps,) = widening.settled(recording, result.arrays, recording.steps)
+        finish, outputs = widening.results(result)
+    (steps,) = widening.settled(recording, outputs, recording.steps)
     call.require_gain(recording, steps)
-    plan = new_plan(recording, steps, given, result.arrays, call.kind)
+    plan = new_plan(recording, steps, range(len(call.arrays)), outputs, call.kind)
+    if finish is None:
+        return lambda call: plan.run(call.addresses)[0]
     return lambda call: finish(*plan.run(call.addresses))
 
 

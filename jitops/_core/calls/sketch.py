@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -328,7 +328,7 @@ class Recording:
         self.steps: list[Launch | Step] = []
         self.conversions: list[Any] = []  # see `widening`: a launch, a dtype's name, two sides
 
-    def __enter__(self) -> Recording:
+    def __enter__(self) -> Self:
         self._token = self.diverted.set(self._note_launch)
         return self
 

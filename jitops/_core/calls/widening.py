@@ -6,7 +6,7 @@ A conversion and its copy are then left out if all the kernels concerned can do 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -20,6 +20,7 @@ from jitops._core.calls.boundary import Widened
 from jitops._core.calls.sketch import (
     Address,
     Launch,
+    Pending,
     Recording,
     Sketch,
     Step,
@@ -70,6 +71,13 @@ def argument(given: Sketch, wide: Any = None) -> Any:
 def result(y: Any) -> Any:
     """The array that the caller gets for one of an op's results."""
     return narrowed(detach(y.array), y.given) if type(y) is Widened else detach(y)
+
+
+def results(y: Any) -> tuple[Callable[..., Any] | None, Sequence[Any]]:
+    """What makes an op's result `y` from a plan's outputs, unless it is the only one; and those."""
+    if type(y) is Pending:
+        return y.finish, y.arrays
+    return (lambda *x: x, [*map(result, y)]) if type(y) is tuple else (None, [result(y)])
 
 
 def is_widened(x: Any) -> bool:

@@ -110,11 +110,10 @@ def _number(value: Any) -> Any:
 def _planned(crossing: Any) -> str:
     def key(name: str) -> str:
         if name not in crossing.roles:  # -0.0 equals 0.0
-            return (
-                f"_type({name}), {name} if _type({name}) is not _float or {name} else f'{{{name}}}'"
-            )
+            value = f"{name} if _type({name}) is not _float or {name} else f'{{{name}}}'"
+            return f"{name} is _default_{name} or (_type({name}), {value})"
         array = f"{name}.shape, {name}.strides, {name}.dtype, {name}.flags.aligned"
-        return f"({array}) if _type({name}) is _ndarray else {name} is None or _number({name})"
+        return f"{name} is None or (({array}) if _type({name}) is _ndarray else _number({name}))"
 
     names = list(crossing.parameters)
     first, keys = crossing.first, ", ".join(map(key, names))
@@ -175,6 +174,7 @@ def wrapper_of(crossing: Any, declaration: Declaration, prepare: Any) -> Any:
         return made
 
     def complete() -> FunctionType:
+        namespace.update({f"_default_{p.name}": p.default for p in parameters})
         whole = namespace["_whole"] = defined(_source(crossing, bool(rest), calls))
         if "torch._dynamo" not in sys.modules:  # which would compile its callers again
             public.__code__ = whole.__code__

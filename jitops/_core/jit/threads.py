@@ -163,6 +163,11 @@ def threads_for(work: int) -> int:
     return 1 if work < 2 * GRAIN else min(get_num_threads(), work // GRAIN)
 
 
+def is_planning() -> bool:
+    """Whether `run_ranges` only writes its calls down, so that no kernel's result can be read."""
+    return diverted.get() is not None
+
+
 def run_parts(task: Callable[[int], Any], parts: int) -> list[Any]:
     """Return ``[task(0), ..., task(parts - 1)]``, computed on the pool.
 

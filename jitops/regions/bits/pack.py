@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitops._core.jit import threads
+from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP
 from jitops._core.jit.threads import run_ranges, threads_for
@@ -111,40 +111,58 @@ def _pack_each(lo: int, hi: int, edges: Any, planes: Any, *args: Any) -> None:
         edges[k + 1, 1] = pack(words * k // parts, end, planes, *args)
 
 
-def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+def planes_for(xp: Any, size: int) -> Array:
+    return xp.empty(((size + 127) >> 6, 4), _WORD)
+
+
+def pack_strips(source: Source, how: tuple[Any, ...]) -> tuple[Array, Array]:
     """Run `pack` in a strip for each thread. `how` is its arguments from `by_value` on.
 
-    Gives the planes, and the edges of the strips: a row of a word and the runs before it for each.
+    Gives the planes, and the edges of the strips: for each, a row of its word and the runs that
+    start since the edge before.
     """
-    size = source[0].size
-    words = (size + 63) >> 6
-    planes = np.empty((words + 1, 4), _WORD)
-    if (parts := threads_for(size)) == 1:
-        _pack_each(0, 1, edges := np.empty((2, 2), _INDEX), planes, *source, *how)
-    else:
-        edges = np.empty((min(parts, words) + 1, 2), _INDEX)
-        in_strips(_pack_each, edges, planes, *source, *how)
-        edges[:, 1] = edges[:, 1].cumsum()
+    xp, size = array_module(source[0]), source[0].size
+    planes = planes_for(xp, size)
+    edges = xp.empty((min(threads_for(size) + 1, len(planes)), 2), _INDEX)
+    in_strips(_pack_each, edges, planes, *source, *how)
     return planes, edges
 
 
-def over_strips(work: Callable[..., None]) -> Kernel:
-    """The kernel for `in_strips` of the rule ``work(lo, hi, runs before, runs after, *args)``."""
+def count_runs(edges: np.ndarray) -> int:
+    return edges.item(-1) if len(edges) == 2 else sum(edges[:, 1].tolist())
+
+
+@rule
+def runs_up_to(edges: Any, edge: int) -> int:
+    runs = I64(0)
+    for k in range(edge + 1):
+        runs += edges[k, 1]
+    return runs
+
+
+def over_strips(work: Callable[..., Any]) -> Kernel:
+    """The kernel for `in_strips` of the rule ``work(lo, hi, runs before, runs after, *args)``.
+
+    It stops and says so if that returns True.
+    """
 
     @kernel
-    def strips(lo: int, hi: int, edges: Any, *args: Any) -> None:
+    def strips(lo: int, hi: int, edges: Any, *args: Any) -> bool:
         for k in range(lo, hi):
-            work(edges[k, 0], edges[k + 1, 0], edges[k, 1], edges[k + 1, 1], *args)
+            first = runs_up_to(edges, k)
+            if work(edges[k, 0], edges[k + 1, 0], first, first + edges[k + 1, 1], *args):
+                return True
+        return False
 
     return strips
 
 
-def in_strips(work: Kernel, edges: np.ndarray, *args: Any) -> None:
+def in_strips(work: Kernel, edges: Array, planes: Array, *args: Any) -> None:
     """Give each strip a thread."""
-    if (count := len(edges) - 1) == 1:
-        work(0, 1, edges, *args)
+    if len(edges) == 2 and type(edges) is np.ndarray:
+        work(0, 1, edges, planes, *args)
     else:
-        run_ranges(work, count, threads.GRAIN * count, edges, *args)
+        run_ranges(work, len(edges) - 1, 64 * len(planes), edges, planes, *args)
 
 
 def block_shift(words: int) -> int:

@@ -105,13 +105,7 @@ def _label_results(image: Spec, axes: Any, dtype: Any, out: Spec | None) -> tupl
     return labels, Spec(reduced(image.shape, axes), np.int64)
 
 
-@op(
-    image=IMAGE,
-    out=Role.OUT,
-    narrow=None,
-    cpu_plans=False,
-    results=_label_results,
-)
+@op(image=IMAGE, out=Role.OUT, narrow=None, results=_label_results)
 def label(
     image: Array,
     structure: Array = None,

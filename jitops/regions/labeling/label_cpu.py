@@ -11,9 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from jitops._core.arrays.kinds import Array, array_module
+from jitops._core.jit import threads
 from jitops._core.jit.compile import kernel, rule
+from jitops._core.jit.threads import run_ranges
 from jitops._core.rules.scalar import lowest_bit, popcount
-from jitops.regions.bits.pack import in_strips, over_strips, pack_strips
+from jitops.regions.bits.pack import (
+    count_runs,
+    in_strips,
+    over_strips,
+    pack,
+    pack_strips,
+    planes_for,
+    runs_up_to,
+)
 from jitops.regions.bits.planes import (
     ALL,
     DISTANCE,
@@ -41,11 +52,12 @@ from jitops.regions.bits.simd_cpu import (
 )
 from jitops.regions.bits.source import UNSIGNED, Source
 from jitops.regions.labeling.links import Plan
-from jitops.regions.labeling.numbering import dtype_for
+from jitops.regions.labeling.numbering import capacity, dtype_for
 from jitops.regions.labeling.reorder import reorder
 
 NARROW_LIMIT = 2**32 - 16  # runs and positions below it are kept in 32 bits
-_LABEL, _COUNT = np.dtype(np.int32), np.dtype(np.int64)
+_RUN, _LABEL, _COUNT = np.dtype(np.uint32), np.dtype(np.int32), np.dtype(np.int64)
+_FEW = 1 << 12  # elements that may as well have a run each
 _CHUNK = 256  # words that all links visit in turn, while their runs are in the cache
 _OVERREAD = 9  # entries after the last run that `paint_eight` may load
 
@@ -125,17 +137,20 @@ def _join(
     hi: int,
     first: int,
     last: int,
-    seam: bool,
     planes: Any,
     parent: Any,
     row: int,
     links: Any,
     values: Any,
-) -> None:
+    seam: bool,
+) -> bool:
     """Join the runs of the strip of words `lo` to `hi`, which follow run `first` and end at `last`.
 
-    Links that may reach an earlier strip's runs are left for a second call, the `seam`.
+    Links that may reach an earlier strip's runs are left for a second call, the `seam`. It does
+    nothing and returns True if `parent` has no room for the runs.
     """
+    if last + _OVERREAD > parent.size:
+        return True
     for word in range(lo, hi if first and not seam else lo):
         planes[U(word + 1), SPARE] += U(first)
     own = (64 * lo + row - 1) // row * row  # the first row that begins in the strip
@@ -153,6 +168,7 @@ def _join(
                 max(start, reaching if seam else within), min(stop, within) if seam else stop
             ):
                 _join_word(planes, parent, links, link, word, number == 0 and not seam, values)
+    return False
 
 
 @rule
@@ -179,18 +195,17 @@ def _number_runs(parent: Any, lo: int, hi: int, count: int) -> int:
 
 
 @rule(inline=False)
-def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any, unique: bool) -> int:
-    """Replace each run's parent by its label; return the highest label."""
-    done, highest = 0, I64(0)
+def _number(planes: Any, parent: Any, runs: int, size: int, counts: Any, unique: bool) -> None:
+    """Replace each run's parent by its label."""
+    done, count = 0, I64(0)
     for image in range(counts.size):
         end = runs
         if image + 1 < counts.size:
             end = I64(_runs_before(planes, (image + 1) * (size // counts.size)))
-        count = first = highest if unique else I64(0)
+        count = first = count if unique else I64(0)
         for run in range(done + 1, end + 1, 64):
             count = _number_runs(parent, run, min(run + 64, end + 1), count)
-        counts[image], highest, done = count - first, max(highest, count), end
-    return highest
+        counts[image], done = count - first, end
 
 
 @rule(inline=False)
@@ -211,23 +226,47 @@ def _paint(lo: int, hi: int, first: int, last: int, planes: Any, table: Any, out
             run += popcount(byte)
 
 
-_join_strip, _number_all, _paint_strip = over_strips(_join), kernel(_number), over_strips(_paint)
+_join_strip, _paint_strip = over_strips(_join), over_strips(_paint)
+
+
+@kernel
+def _number_all(
+    lo: int, hi: int, edges: Any, planes: Any, parent: Any, size: int, counts: Any, unique: bool
+) -> None:
+    _number(planes, parent, runs_up_to(edges, len(edges) - 1), size, counts, unique)
 
 
 @kernel
 def _label_alone(
-    planes: Any, parent: Any, row: int, links: Any, values: Any, out: Any, counts: Any, unique: bool
-) -> None:
-    """The three steps in one call, which is most of the cost of a small image."""
-    zero = I64(0)  # a literal would get builds of its own
-    words, runs = len(planes) - 1, parent.size - _OVERREAD
-    _join(zero, words, zero, runs, words < 0, planes, parent, row, links, values)
+    zero: int,
+    _: int,
+    planes: Any,
+    parent: Any,
+    row: int,
+    links: Any,
+    compared: Any,
+    out: Any,
+    counts: Any,
+    unique: bool,
+    *packing: Any,
+) -> bool:
+    """All steps in one call, which is most of the cost of a small image. It returns as `_join`."""
+    words = len(planes) - 1
+    runs = pack(zero, words, planes, *packing)
+    if _join(zero, words, zero, runs, planes, parent, row, links, compared, words < 0):
+        return True
     _number(planes, parent, runs, out.size, counts, unique)
     _paint(zero, words, zero, runs, planes, parent, out)
+    return False
 
 
 def _index_dtype(highest: int) -> Any:
     return UNSIGNED[4 if highest < NARROW_LIMIT else 8]
+
+
+def _likely_runs(size: int) -> int:
+    """Room for runs not yet counted. Noise has one for every four elements."""
+    return size if size < _FEW else _FEW + (size - _FEW) // 3
 
 
 def label_stack(
@@ -235,36 +274,42 @@ def label_stack(
     plan: Plan,
     by_value: bool,
     dtype: np.dtype[Any] | None,
-    out: np.ndarray | None,
+    out: Array,
     reversed_shape: tuple[int, ...] | None,
     unique: bool,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Array, Array]:
     """Flat labels, in `out` if given, and each image's count.
 
-    With `reversed_shape`, the images have that shape and are numbered in Fortran order.
+    With `reversed_shape`, the images have that shape and are numbered in Fortran order. A call
+    that is replayed cannot wait for the number of runs, so it gives up if they do not fit.
     """
     images, row, comb, joins_rows, bridges, links = plan
+    xp, size, planning = array_module(values := source[0]), values.size, threads.is_planning()
+    links = xp.constant(links) if planning else links
     how = (by_value, row, comb, joins_rows, links if bridges and not by_value else None)
+    joining, counts = (row, links, values if by_value else None), xp.empty(images, _COUNT)
+    if size < 2 * threads.GRAIN and dtype is None and not reversed_shape:
+        table, labels = xp.empty(_likely_runs(size) + _OVERREAD, _RUN), xp.empty(size, _LABEL)
+        forest = (planes_for(xp, size), table, *joining)
+        if not run_ranges(_label_alone, 1, 1, *forest, labels, counts, unique, *source, *how):
+            return labels, counts
+        del table, labels, forest
     planes, strips = pack_strips(source, how)
-    values, runs, counts = source[0], strips.item(-1), np.empty(images, _COUNT)
-    size = values.size
-    table = np.empty(runs + _OVERREAD, _index_dtype(runs))
-    forest = (planes, table, row, links, values if by_value else None)
-    if len(strips) == 2 and dtype is None and not reversed_shape and 2 * runs < NARROW_LIMIT:
-        out = np.empty(size, _LABEL)
-        _label_alone(*forest, out, counts, unique)
-        return out, counts
-    in_strips(_join_strip, strips, False, *forest)
-    _join_strip(1, len(strips) - 1, strips, True, *forest)  # the seams, one after another
+    guesses = planning and (dtype is None or dtype.itemsize == 4)  # others convert the whole table
+    runs = _likely_runs(size) if guesses else count_runs(strips)
+    table = xp.empty(runs + _OVERREAD, _index_dtype(runs))
+    in_strips(_join_strip, strips, planes, table, *joining, False)
+    if len(strips) > 2:  # the seams, one after another
+        run_ranges(_join_strip, len(strips) - 1, 1, strips, planes, table, *joining, True)
     counted = counts[:1] if reversed_shape else counts
-    highest = _number_all(planes, table, runs, size, counted, unique)
+    run_ranges(_number_all, 1, 1, strips, planes, table, size, counted, unique)
     if reversed_shape:
-        labels = table[: runs + 1]
-        reorder(planes, labels, highest, reversed_shape, _index_dtype(size), counts, unique)
-        highest = highest if unique else int(counts.max())
+        labels, count = table[: runs + 1], counts.item(0)
+        reorder(planes, labels, count, reversed_shape, _index_dtype(size), counts, unique)
+    highest = runs if runs <= capacity(dtype) else int(counts.sum() if unique else counts.max())
     dtype = dtype_for(highest, dtype)
     if out is None:
-        out = np.empty(size, dtype)
+        out = xp.empty(size, dtype)
     bits = UNSIGNED[dtype.itemsize]
     table = table.astype(bits, copy=False)
     # The same strips again, so that each core finds its planes and runs in its own cache.

@@ -14,7 +14,14 @@ from jitops._core.jit.compile import rule
 from jitops._core.jit.cuda import cuda_kernel
 from jitops._core.rules.scalar import lowest_bit, popcount
 from jitops._core.rules.warp import thread_index
-from jitops.regions.bits.pack import block_shift, in_strips, over_strips, pack_strips, pack_word
+from jitops.regions.bits.pack import (
+    block_shift,
+    count_runs,
+    in_strips,
+    over_strips,
+    pack_strips,
+    pack_word,
+)
 from jitops.regions.bits.planes import FOREGROUND, ONE, STARTS, ZERO, U, comb_of
 from jitops.regions.bits.source import Source, as_numbers, runs_backwards, source_of
 from jitops.regions.measure.slots import places_in, slots_of
@@ -60,7 +67,7 @@ def _list(
 def _encode(values: Array, source: Source, row: int) -> tuple[Array, Array, Array]:
     """The runs' starts, ends and values."""
     planes, strips = pack_strips(source, (True, row, comb_of(row), True, None))
-    count = strips.item(-1)
+    count = count_runs(strips)
     listed = np.empty(count, _INT64), np.empty(count, _INT64), np.empty(count, values.dtype)
     in_strips(_list, strips, planes, values, *listed)
     return listed

@@ -1,15 +1,20 @@
 """A signature that keeps coming on the CPU is replayed from compiled code, with the same bits."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import jitops as jo
 from jitops._core import tree
+from jitops._core.arrays.kinds import kind_of
 from jitops._core.calls import host_plans
 from jitops._core.calls.op import op
 from jitops._core.jit import threads as threading
+from jitops.regions.labeling.links import plan_for
 from tests.core.calls.test_replay import shifted, three_torch_passes
 from tests.support import threads
 from tests.test_cases import in_dtype, on_arrays, rows
@@ -59,6 +64,7 @@ CALLS = {
     "segment_sum": lambda x, ids: jo.segment_sum(x, ids, 4),
     "gather": jo.gather,
     "propagate": lambda x, ids: jo.propagate(x, ids, ids, 4),
+    "label": lambda x, ids: jo.label(x > 0),
 }
 
 
@@ -68,6 +74,7 @@ def test_the_common_ops_are_replayed(call, replays):
         call(X, IDS)
     assert len(replays) == 1
     torch = pytest.importorskip("torch")
+    kind_of(torch.tensor(X))  # the first tensor of a process takes the long way
     for _ in range(2):
         call(torch.tensor(X), torch.tensor(IDS))
     assert len(replays) == 3  # they share NumPy's plan
@@ -94,6 +101,55 @@ def test_a_bad_index_is_still_refused(name):
 def test_what_depends_on_the_data_is_not_frozen():
     for largest in (0, 0, 0, 2, 0, 1):
         assert jo.segment_sum(X[:2], np.array([0, largest])).shape == (largest + 1, 12)
+
+
+@pytest.mark.parametrize("grain", [500, 10**6], ids=["strips", "alone"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_labeling_is_replayed_until_the_runs_outgrow_their_room(
+    grain, rank, replays, rng, monkeypatch
+):
+    monkeypatch.setattr(threading, "GRAIN", grain)
+    monkeypatch.setattr(threading, "PLANNED_GRAIN", 1)
+    shape = (150 + (grain == 500), 301)  # a signature of its own
+    images = [rng.random(shape) < density for density in (0.5, 0.5, 0.5, 0, 1, 0.2, 0.6)]
+    stripes = np.indices(shape)[1] % 2 == 0
+    with threads(3):
+        for image in [*images, stripes, stripes, images[0]]:
+            labels, count = jo.label(image, connectivity=rank)
+            want, regions = ndimage.label(image, ndimage.generate_binary_structure(2, rank))
+            np.testing.assert_array_equal(labels, want, strict=True)
+            assert (type(count), count) == (int, regions)
+            plan_for.cache_clear()  # the replay must hold on to the table of links
+    assert len(replays) == 6  # the last of which gave up
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_replayed_labeling_counts_each_image_and_checks_its_dtype(unique, replays, rng):
+    for _ in range(4):
+        stack = rng.random((3, 20, 30)) < 0.4
+        labels, counts = jo.label(stack, axes=(1, 2), unique=unique)
+        want, regions = map(np.array, zip(*map(ndimage.label, stack), strict=True))
+        earlier = (regions.cumsum() - regions)[:, None, None] * unique
+        np.testing.assert_array_equal(labels, want + earlier * stack)
+        np.testing.assert_array_equal(counts, regions)
+    assert len(replays) == 2
+    for _ in range(4):
+        assert jo.label(np.ones(600, bool), dtype="uint8", unique=unique)[1] == 1
+    with pytest.raises(ValueError, match="too narrow for 300"):
+        jo.label(np.arange(600) % 2 == 0, dtype="uint8", unique=unique)
+
+
+def test_an_option_is_not_kept_alive():
+    class Number(float):
+        pass
+
+    option = Number(0.5)
+    for _ in range(3):
+        jo.losses.huber(X, X, delta=option)
+    alive = weakref.ref(option)
+    del option
+    gc.collect()
+    assert alive() is None
 
 
 def test_no_op_goes_on_past_a_kernel_that_has_not_filled_its_real_array():
