@@ -10,7 +10,7 @@ import numpy as np
 from jitops._core.arrays.kinds import Array, array_module
 from jitops._core.jit.compile import Kernel, kernel, rule
 from jitops._core.jit.cuda import BLOCK, WARP
-from jitops._core.jit.threads import run_ranges, threads_for
+from jitops._core.jit.threads import is_planning, run_ranges, threads_for
 from jitops._core.rules.quads import WIDEST, fetcher, positions, unrolled
 from jitops._core.rules.scalar import popcount
 from jitops.regions.bits.planes import (
@@ -159,7 +159,7 @@ def over_strips(work: Callable[..., Any]) -> Kernel:
 
 def in_strips(work: Kernel, edges: Array, planes: Array, *args: Any) -> None:
     """Give each strip a thread."""
-    if len(edges) == 2 and type(edges) is np.ndarray:
+    if len(edges) == 2 and not is_planning():
         work(0, 1, edges, planes, *args)
     else:
         run_ranges(work, len(edges) - 1, 64 * len(planes), edges, planes, *args)
