@@ -66,7 +66,7 @@ class _Passes:
             reached = zip(leaves, inputs, strict=True)
             gradients = [widening.narrowed(found[at], x) for at, x in reached if at in found]
         there, back = widening.settled(recording, outputs + gradients, forward, recording.steps)
-        call.require_gain(recording, there)
+        widening.require_gain(recording, there, call.is_direct)
         self.outputs, self._seeds = len(outputs), [*map(kind.layout_for, seeds)]
         self.has_gradient = [leaf in found for leaf in leaves]
         read, own = buffers_in(back), {*map(buffer_of, inputs + outputs)}

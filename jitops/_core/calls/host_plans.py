@@ -197,8 +197,7 @@ class NumPyPlans(dict[Any, Any]):
             result = self._body(tuple(given))
             finish, outputs = widening.results(result)
         (steps,) = widening.settled(recording, outputs, recording.steps)
-        if self._is_direct and widening.widens_any(recording, steps):
-            raise Unrecordable
+        widening.require_gain(recording, steps, self._is_direct)
         run = HostPlan(recording, steps, range(len(inputs)), outputs, None).run
 
         def replay(*values: Any) -> Any:

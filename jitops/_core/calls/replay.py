@@ -86,11 +86,6 @@ class Call:
         """Whether it has much half precision, which only a plan can write directly."""
         return any(is_half(x) or is_large(detach(x)) for x in self.arrays)
 
-    def require_gain(self, recording: Recording, steps: Sequence[Step]) -> None:
-        """Refuse a plan that would widen what the ordinary call reads directly."""
-        if self.is_direct and widening.widens_any(recording, steps):
-            raise Unrecordable
-
     def tools(self) -> tuple[type[Recording], Any]:
         """The classes of its recording and of its plans."""
         if self.kind.on_host:
@@ -172,7 +167,7 @@ def _record(name: str, body: Body, call: Call, values: tuple[Any, ...]) -> Repla
         result = body(with_arrays(values, [*map(widening.argument, call.sketches(recording))]))
         finish, outputs = widening.results(result)
     (steps,) = widening.settled(recording, outputs, recording.steps)
-    call.require_gain(recording, steps)
+    widening.require_gain(recording, steps, call.is_direct)
     plan = new_plan(recording, steps, range(len(call.arrays)), outputs, call.kind)
     if finish is None:
         return lambda call: plan.run(call.addresses)[0]

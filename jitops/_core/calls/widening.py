@@ -91,15 +91,16 @@ def is_widened(x: Any) -> bool:
     return any(buffer_of(wide) == buffer_of(x) for *_, wide, _ in conversions)
 
 
-def widens_any(recording: Recording, steps: Sequence[Step]) -> bool:
-    """Whether settled `steps` still make a float32 copy of a large argument."""
+def require_gain(recording: Recording, steps: Sequence[Step], is_direct: bool) -> None:
+    """Refuse settled `steps` that widen a large argument which the ordinary call reads directly."""
     used = buffers_in(steps)
-    return any(
+    if is_direct and any(
         buffer_of(wide) in used
         and recording.sizes[buffer_of(half)] < 0
         and half.size >= unwidened.LARGE
         for *_, wide, half in recording.conversions
-    )
+    ):
+        raise Unrecordable
 
 
 def _sketches(step: Launch) -> list[Sketch]:
