@@ -293,7 +293,7 @@ def label_stack(
         forest = (planes_for(xp, size), table, *joining)
         if not run_ranges(_label_alone, 1, 1, *forest, labels, counts, unique, *source, *how):
             return labels, counts
-        del table, labels, forest
+        del table, labels, forest  # packing again is rare, and counting first slows every call
     planes, strips = pack_strips(source, how)
     guesses = planning and (dtype is None or dtype.itemsize == 4)  # others convert the whole table
     runs = _likely_runs(size) if guesses else count_runs(strips)
